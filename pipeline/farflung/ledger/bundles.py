@@ -1,0 +1,58 @@
+"""Storing tensors exactly, in parts small enough to hold in memory one at a time."""
+
+import io
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from farflung.core.errors import CorruptError
+from farflung.core.layout import Piece
+from farflung.core.records import Bundle, Part, Shaped
+from farflung.ledger.ledger import Ledger
+from farflung.numerics.frames import Reader, Writer, size_limit
+from farflung.numerics.values import named_dtype
+
+
+def nbytes(tensor: Shaped) -> int:
+    return math.prod(tensor.shape) * named_dtype(tensor.dtype).itemsize
+
+
+def plan_parts(tensors: Sequence[Shaped], part_bytes: int) -> list[tuple[Piece, ...]]:
+    parts: list[list[Piece]] = []
+    room = 0
+    for index, tensor in enumerate(tensors):
+        itemsize, start, numel = named_dtype(tensor.dtype).itemsize, 0, math.prod(tensor.shape)
+        while start < numel:
+            if room < itemsize:
+                parts.append([])
+                room = max(part_bytes, itemsize)
+            stop = min(numel, start + room // itemsize)
+            parts[-1].append(Piece(tensor=index, start=start, stop=stop))
+            start, room = stop, room - (stop - start) * itemsize
+    return [tuple(part) for part in parts]
+
+
+def encode_part(flats: Sequence[Tensor]) -> bytes:
+    file = io.BytesIO()
+    writer = Writer(file, "tensors")
+    for flat in flats:
+        writer.tensor(flat, compress=False)
+    return file.getvalue()
+
+
+def read_part(ledger: Ledger, bundle: Bundle, part: Part) -> list[Tensor]:
+    """A flat tensor for each piece. The caller has checked the bundle's shapes against its model."""
+    flats = []
+    for piece in part.pieces:
+        tensor = bundle.tensors[piece.tensor] if piece.tensor < len(bundle.tensors) else None
+        if tensor is None or not piece.start < piece.stop <= math.prod(tensor.shape):
+            raise CorruptError(f"the record of {part.stored.key} names a piece that lies outside its tensor")
+        flats.append(torch.empty(piece.numel, dtype=named_dtype(tensor.dtype), device="cpu"))
+    payload = ledger.get(part.stored, size_limit(sum(flat.nbytes for flat in flats), len(flats)))
+    reader = Reader(io.BytesIO(payload), "tensors")
+    for flat in flats:
+        reader.tensor(flat)
+    reader.end()
+    return flats

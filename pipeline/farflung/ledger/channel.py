@@ -1,0 +1,71 @@
+"""A run's messages on a bus. Whatever cannot be read is skipped, since anything that matters is repeated."""
+
+import logging
+from typing import TypeVar, get_args
+
+from farflung.core.errors import CorruptError, NewerFormatError
+from farflung.core.messages import Announcement, Lease, Progress
+from farflung.core.wire import Frozen, pack, unpack
+from farflung.transport.bus import Bus, Cursors, RedisBus
+
+log = logging.getLogger(__name__)
+M = TypeVar("M", bound=Frozen)
+
+PROGRESS = "progress"
+"""The stream that learners write."""
+ANNOUNCEMENTS = "announcements"
+"""The stream that synchronizers and admin commands write."""
+LEARNERS = "learners"
+SYNCHRONIZERS = "synchronizers"
+
+LEASE_S = 2.0
+"""A synchronizer that has not renewed its lease for this long loses its fragments."""
+
+
+class Channel:
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self._warned = False
+
+    @classmethod
+    def open(cls, url: str, run: str, timeout_s: float = 2.5) -> "Channel":
+        return cls(RedisBus(url, run, timeout_s))
+
+    def report(self, progress: Progress, post: bool) -> None:
+        """`post` also leaves it on the board, for the status and for synchronizers that start later."""
+        message = pack(progress)
+        self.bus.send(PROGRESS, message)
+        if post:
+            self.bus.post(LEARNERS, progress.learner, message)
+
+    def announce(self, message: Announcement) -> None:
+        self.bus.send(ANNOUNCEMENTS, pack(message))
+
+    def renew(self, lease: Lease) -> None:
+        self.bus.post(SYNCHRONIZERS, lease.synchronizer, pack(lease))
+
+    def listen(self, cursors: Cursors, wait_s: float) -> list[Progress | Announcement]:
+        kinds = {PROGRESS: (Progress,), ANNOUNCEMENTS: get_args(Announcement)}
+        messages = (self._parse(data, *kinds[stream]) for stream, data in self.bus.read(cursors, wait_s))
+        return [message for message in messages if message is not None]
+
+    def learners(self) -> list[tuple[float, Progress]]:
+        """Each learner's last posted heartbeat, with its age in seconds."""
+        return self._board(LEARNERS, Progress)
+
+    def leases(self) -> list[tuple[float, Lease]]:
+        """The leases that have not run out, with their ages in seconds."""
+        return [(age_s, lease) for age_s, lease in self._board(SYNCHRONIZERS, Lease) if age_s < LEASE_S]
+
+    def _board(self, board: str, kind: type[M]) -> list[tuple[float, M]]:
+        posts = ((age_s, self._parse(data, kind)) for _, (age_s, data) in sorted(self.bus.board(board).items()))
+        return [(age_s, message) for age_s, message in posts if message is not None]
+
+    def _parse(self, data: bytes, *kinds: type[M]) -> M | None:
+        try:
+            return unpack(data, *kinds)
+        except (CorruptError, NewerFormatError) as error:
+            if not self._warned:
+                self._warned = True
+                log.warning("skipping messages on the bus that cannot be read: %s", error)
+            return None

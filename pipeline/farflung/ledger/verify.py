@@ -1,0 +1,93 @@
+"""Checking a whole run: every chain from its start, and every retained round by replaying it."""
+
+from dataclasses import dataclass, field
+
+from farflung.core import keys
+from farflung.core.control import Control, amend
+from farflung.core.errors import CorruptError, FarflungError, UnavailableError
+from farflung.core.records import Commit
+from farflung.ledger import bundles, snapshots, versions
+from farflung.ledger.ledger import Ledger
+from farflung.ledger.pins import snapshot_commits
+from farflung.numerics.values import Shape
+from farflung.transport.store import MissingError
+
+
+@dataclass
+class Report:
+    commits: int = 0
+    replayed: int = 0
+    amendments: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def verify(ledger: Ledger) -> Report:
+    report = Report()
+    checks = [lambda: _admin_chain(ledger, report)]
+    if genesis := ledger.genesis():
+        checks += [lambda part=part: bundles.read_part(ledger, genesis.base, part) for part in genesis.base.parts]  # type: ignore[misc]
+        checks += [lambda index=index: _fragment(ledger, index, report) for index in range(len(genesis.hashes))]  # type: ignore[misc]
+    for check in checks:
+        try:
+            check()
+        except UnavailableError:
+            raise
+        except FarflungError as error:
+            report.problems.append(str(error))
+    return report
+
+
+def _length(ledger: Ledger, first_key: str) -> int:
+    """A chain's length by listing it, which unlike the search for its head sees past a gap."""
+    entries = ledger.store.entries(first_key.rpartition("/")[0] + "/")
+    return max((keys.version_of(entry.key) or 0 for entry in entries), default=0)
+
+
+def _admin_chain(ledger: Ledger, report: Report) -> None:
+    control = Control(settings=ledger.manifest.settings)
+    for position in range(1, _length(ledger, keys.amendment(1)) + 1):
+        record = ledger.amendment(position)
+        if amend(control, record.change) != record.control:
+            raise CorruptError(f"admin record {position} does not follow from the one before")
+        control = record.control
+        report.amendments += 1
+
+
+def _fragment(ledger: Ledger, fragment: int, report: Report) -> None:
+    head = ledger.require_commit(fragment, 0)
+    for version in range(1, _length(ledger, keys.commit(fragment, 1)) + 1):
+        commit = ledger.require_commit(fragment, version)
+        if commit.parent != head.token:
+            raise CorruptError(f"version {version} of fragment {fragment} does not follow from the one before")
+        if any(keys.version_of(entry.stored.key) != version for entry in commit.merged):
+            raise CorruptError(f"version {version} of fragment {fragment} merges a contribution to another version")
+        head = commit
+        report.commits += 1
+    shape, control = Shape(ledger.require_genesis().layout, fragment), ledger.control()
+    for checkpoint in control.checkpoints.values():
+        _replay(ledger, shape, fragment, checkpoint.snapshots[fragment], checkpoint.versions[fragment])
+    floor = control.floors.get(fragment, 0)
+    while True:
+        try:
+            report.replayed += _replay(ledger, shape, fragment, floor, head.version)
+            return
+        except MissingError:
+            floor, before = ledger.control().floors.get(fragment, 0), floor
+            if floor == before:  # otherwise clean-up overtook us in a live run
+                raise
+
+
+def _replay(ledger: Ledger, shape: Shape, fragment: int, first: int, last: int) -> int:
+    state = snapshots.read_outer(ledger, ledger.require_commit(fragment, first), shape)
+    stored = {commit.version for commit in snapshot_commits(ledger, fragment, last, above=first)}
+    for version in range(first + 1, last + 1):
+        commit: Commit = ledger.require_commit(fragment, version)
+        if commit.rollback is not None:
+            state = snapshots.read_outer(ledger, commit, shape)
+            continue
+        versions.replay(ledger, state, commit, strict=True)
+        if state.outer_hash() != commit.outer_hash:
+            raise CorruptError(f"replaying version {version} of fragment {fragment} gives another momentum or residual")
+        if version in stored:
+            snapshots.check(ledger, commit, shape)
+    return max(0, last - first)

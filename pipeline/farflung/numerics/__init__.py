@@ -1,0 +1,1 @@
+"""Codecs, merges and the outer optimizer: tensors in, tensors out."""

@@ -1,0 +1,86 @@
+"""The outer optimizer: Nesterov SGD, whose steps are published through a codec."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from farflung.core.errors import CorruptError
+from farflung.core.layout import BLOCK
+from farflung.core.records import Merged, Recipe
+from farflung.core.settings import Settings
+from farflung.numerics import merge
+from farflung.numerics.changes import ChangeReader, ChangeWriter, chunks, new_scratch, with_changed
+from farflung.numerics.codecs import CODECS, TINY, add_rows
+from farflung.numerics.values import Shape, Values, hash_tensors
+
+
+@dataclass
+class OuterState:
+    """One fragment in a synchronizer: 12 bytes a parameter."""
+
+    shape: Shape
+    values: Values
+    momentum: Tensor
+    residual: Tensor
+    """The part of the outer steps that quantisation has not yet published."""
+
+    @classmethod
+    def at_rest(cls, shape: Shape, values: Values) -> "OuterState":
+        return cls(shape, values, torch.zeros_like(values.parameters), torch.zeros_like(values.parameters))
+
+    def outer_hash(self) -> str:
+        return hash_tensors([self.momentum, self.residual])
+
+    def step(
+        self, settings: Settings, merged: Sequence[Merged], sources: Sequence[merge.Source], norms: Tensor
+    ) -> tuple[bytes, Recipe]:
+        """Merge, take the outer step in place, and return the update that publishes it."""
+        blend = merge.blend(settings.merge, self.shape, [m.share for m in merged], [m.clip for m in merged], norms)
+        total, buffers = merge.accumulate(sources, blend.coefficients, self.shape, self.values.buffers)
+        gains = blend.gains(total, self.shape)
+        recipe = Recipe(
+            outer_lr=settings.outer_lr,
+            outer_momentum=settings.outer_momentum,
+            coefficients=blend.coefficients.numpy().tobytes(),
+            gains=gains.numpy().tobytes(),
+        )
+        codec, scratch, factors = CODECS[settings.download_codec], new_scratch(len(total)), self.shape.per_block(gains)
+        writer = ChangeWriter(settings.download_codec, len(total), buffers, scratch)
+        for span in chunks(len(total)):
+            spare = self._nesterov(span, total, factors, recipe, scratch)
+            planes = writer.chunk(spare.copy_(self.residual[span]))
+            # Decoding what was just coded takes the path of every other replica, down to the sign of a zero.
+            self._publish(span, *codec.expand(planes, scratch[: len(spare)]))
+        self.values.buffers = with_changed(self.values.buffers, buffers)
+        return writer.finish(), recipe
+
+    def replay(self, recipe: Recipe, sources: Sequence[merge.Source], update: bytes) -> None:
+        """Repeat a recorded step. Reading the contributions comes first, and changes nothing if it fails."""
+        pieces = len(self.shape.blocks)
+        if (len(recipe.coefficients), len(recipe.gains)) != (4 * pieces * len(sources), 4 * pieces):
+            raise CorruptError("a commit's coefficients do not fit its layout")
+        coefficients, gains = (
+            torch.frombuffer(bytearray(data), dtype=torch.float32) for data in (recipe.coefficients, recipe.gains)
+        )
+        total, _ = merge.accumulate(sources, coefficients.view(-1, pieces), self.shape, self.values.buffers)
+        reader, scratch, factors = ChangeReader(update, self.shape), new_scratch(len(total)), self.shape.per_block(gains)
+        for span in chunks(len(total)):
+            self._nesterov(span, total, factors, recipe, scratch)
+            self._publish(span, *reader.expand(span.stop - span.start, scratch))
+        self.values.buffers = with_changed(self.values.buffers, reader.buffers())
+
+    def _nesterov(self, span: slice, total: Tensor, gains: Tensor, recipe: Recipe, scratch: Tensor) -> Tensor:
+        """Add one chunk's outer step to the residual, and return that chunk of `total`, now free for other use."""
+        change, momentum = total[span], self.momentum[span]
+        change.view(-1, BLOCK).mul_(gains[span.start // BLOCK : span.stop // BLOCK])
+        step = torch.mul(momentum, recipe.outer_momentum, out=scratch[: len(change)]).add_(change)
+        torch.ops.aten.hardshrink.out(step, TINY, out=momentum)  # or an idle weight's would decay into slow denormals
+        torch.mul(momentum, recipe.outer_momentum, out=step).add_(change).mul_(recipe.outer_lr)
+        self.residual[span].sub_(step)
+        return change
+
+    def _publish(self, span: slice, rows: Tensor, scales: Tensor | None) -> None:
+        add_rows(self.values.parameters[span], rows, scales)
+        add_rows(self.residual[span], rows, scales, sign=-1)

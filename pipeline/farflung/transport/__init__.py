@@ -1,0 +1,1 @@
+"""The store and the bus. Nothing here knows about training."""

@@ -1,0 +1,128 @@
+"""The bus: streams of messages, and boards on which each writer keeps its latest one. It may forget anything."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import redis
+
+from farflung.core.errors import AccessError, UnavailableError
+from farflung.transport.connections import connect
+from farflung.transport.urls import redact
+
+STREAM_LENGTH = 2000
+_BATCH = 200
+_STAMP = struct.Struct("<d")
+
+Cursors = dict[str, bytes]
+"""Where a reader is in each stream. `Bus.read` moves them."""
+
+
+class Bus(ABC):
+    url: str
+
+    @abstractmethod
+    def send(self, stream: str, message: bytes) -> None: ...
+
+    @abstractmethod
+    def tail(self, *streams: str) -> Cursors:
+        """Cursors that will see what is sent from now on."""
+
+    @abstractmethod
+    def read(self, cursors: Cursors, wait_s: float) -> list[tuple[str, bytes]]: ...
+
+    @abstractmethod
+    def post(self, board: str, name: str, message: bytes) -> None: ...
+
+    @abstractmethod
+    def board(self, board: str) -> dict[str, tuple[float, bytes]]:
+        """Each name's message with its age in seconds, by the bus's own clock."""
+
+    @abstractmethod
+    def unpost(self, board: str, names: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class RedisBus(Bus):
+    """No call is retried here: a retry can duplicate or skip, and everything that matters is repeated anyway."""
+
+    def __init__(self, url: str, namespace: str, timeout_s: float = 2.5) -> None:
+        self.url = redact(url)
+        self._prefix = f"farflung:{{{namespace}}}:"  # the braces keep a run's keys in one cluster slot
+        self.client: Any = connect(url, timeout_s)
+
+    @contextmanager
+    def translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise AccessError(
+                f"Redis at {self.url} refused us ({type(error).__name__}); "
+                "check the user and password in FARFLUNG_REDIS, and that user's ACL"
+            ) from None
+        except (redis.RedisError, OSError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise AccessError(
+                    f"the TLS certificate of Redis at {self.url} is not trusted; add ?ssl_ca_certs=FILE to its URL"
+                ) from None
+            raise UnavailableError(
+                f"cannot reach Redis at {self.url} ({type(error).__name__}); check that it runs, and FARFLUNG_REDIS"
+            ) from None
+
+    def send(self, stream: str, message: bytes) -> None:
+        with self.translated():
+            self.client.xadd(self._prefix + stream, {"m": message}, maxlen=STREAM_LENGTH, approximate=True)
+
+    def tail(self, *streams: str) -> Cursors:
+        with self.translated():
+            newest = {stream: self.client.xrevrange(self._prefix + stream, count=1) for stream in streams}
+        return {stream: entries[0][0] if entries else b"0-0" for stream, entries in newest.items()}
+
+    def read(self, cursors: Cursors, wait_s: float) -> list[tuple[str, bytes]]:
+        with self.translated():
+            wanted = {self._prefix + stream: cursor for stream, cursor in cursors.items()}
+            replies = self.client.xread(wanted, count=_BATCH, block=max(1, int(wait_s * 1000))) or ()
+        messages = []
+        for key, entries in replies:
+            stream = key.decode().removeprefix(self._prefix)
+            for cursors[stream], fields in entries:  # noqa: B020
+                messages.append((stream, (fields or {}).get(b"m", b"")))
+        if not messages:
+            # After a flush or a failover, new ids can lie below a cursor, which would then see nothing ever again.
+            for stream, newest in self.tail(*cursors).items():
+                if _number(newest) < _number(cursors[stream]):
+                    cursors[stream] = b"0-0"
+        return messages
+
+    def post(self, board: str, name: str, message: bytes) -> None:
+        with self.translated():
+            self.client.hset(self._prefix + board, name, _STAMP.pack(_seconds(self.client.time())) + message)
+
+    def board(self, board: str) -> dict[str, tuple[float, bytes]]:
+        with self.translated():
+            posts, clock = self.client.pipeline(transaction=False).hgetall(self._prefix + board).time().execute()
+        return {
+            name.decode(errors="replace"): (abs(_seconds(clock) - _STAMP.unpack_from(post)[0]), post[_STAMP.size :])
+            for name, post in posts.items()
+            if len(post) >= _STAMP.size
+        }
+
+    def unpost(self, board: str, names: Sequence[str]) -> None:
+        if names:
+            with self.translated():
+                self.client.hdel(self._prefix + board, *names)
+
+    def close(self) -> None:
+        self.client.connection_pool.disconnect(inuse_connections=False)
+
+
+def _seconds(clock: tuple[int, int]) -> float:
+    return clock[0] + clock[1] / 1e6
+
+
+def _number(entry_id: bytes) -> tuple[int, ...]:
+    return tuple(map(int, entry_id.split(b"-")))

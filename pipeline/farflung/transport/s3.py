@@ -1,0 +1,225 @@
+"""A store in an S3-compatible bucket."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, TYPE_CHECKING, Any
+
+import boto3
+from botocore import exceptions as boto
+from botocore.config import Config
+from botocore.handlers import add_expect_header
+from urllib3.exceptions import HTTPError
+
+from farflung.core.errors import AccessError, FarflungError, NotFoundError, UnavailableError, UsageError
+from farflung.transport.store import Entry, MissingError, Patience, Store, check_size
+from farflung.transport.urls import redact
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
+
+PART_BYTES = 8 << 20
+MAX_PARTS = 10_000
+CONNECTIONS_PER_OBJECT = 4
+_PAGE = 1000
+_BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
+_PASSING = {"RequestTimeout", "ExpiredToken", "IncompleteBody", "BadDigest", "NoSuchUpload", "PreconditionFailed"}
+
+
+class S3Store(Store):
+    def __init__(self, bucket: str, prefix: str, patience: Patience) -> None:
+        super().__init__(f"s3://{bucket}/{prefix}".rstrip("/"), patience)
+        self._bucket, self._prefix = bucket, f"{prefix}/" if prefix else ""
+        config = Config(
+            connect_timeout=patience.connect_s,
+            read_timeout=patience.read_s,
+            retries={"total_max_attempts": 1},  # ours also cover a 409, and a body that breaks off
+            max_pool_connections=64,
+            tcp_keepalive=True,
+            # The default sends chunked trailers over HTTPS, which several stores refuse.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        try:
+            session = boto3.Session(profile_name=os.environ.get("FARFLUNG_S3_PROFILE") or None)
+            self._s3 = session.client("s3", endpoint_url=os.environ.get("FARFLUNG_S3_ENDPOINT") or None, config=config)
+        except ValueError:
+            raise UsageError(
+                "the S3 endpoint is not a URL; set FARFLUNG_S3_ENDPOINT or AWS_ENDPOINT_URL like http://host:9000"
+            ) from None
+        except boto.BotoCoreError as error:
+            raise AccessError(f"{error}; check FARFLUNG_S3_PROFILE and the AWS_* variables") from None
+        self._s3.meta.events.unregister("before-call.s3", add_expect_header)  # it costs every write a round trip
+        self._endpoint = redact(self._s3.meta.endpoint_url)
+
+    @contextmanager
+    def _translated(self, key: str = "") -> Iterator[None]:
+        where = f"{self.url} at {self._endpoint}"
+        try:
+            yield
+        except boto.ClientError as error:
+            raise self._refusal(*_status(error), key, where) from None
+        except (boto.NoCredentialsError, boto.PartialCredentialsError):
+            raise AccessError(
+                f"no credentials for {where}; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or FARFLUNG_S3_PROFILE"
+            ) from None
+        except boto.ParamValidationError:
+            raise UsageError(f"{self.url} is not a valid bucket and prefix; write s3://bucket/prefix") from None
+        except (boto.BotoCoreError, HTTPError, ConnectionError, TimeoutError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise AccessError(
+                    f"the TLS certificate of {where} is not trusted; point AWS_CA_BUNDLE at its authority's certificate"
+                ) from None
+            raise UnavailableError(
+                f"cannot reach the store {where} ({type(error).__name__}); "
+                "check the network, and FARFLUNG_S3_ENDPOINT or AWS_ENDPOINT_URL"
+            ) from None
+
+    def _refusal(self, status: int, code: str, key: str, where: str) -> FarflungError:
+        if code == "NoSuchBucket":
+            return NotFoundError(f"the bucket {self._bucket!r} does not exist at {self._endpoint}; create it first")
+        if status == 404 and code != "NoSuchUpload":
+            return MissingError(key)
+        if code in _BAD_CREDENTIALS:
+            return AccessError(
+                f"the credentials for {where} are wrong ({code}); check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        if status >= 500 or status in (408, 409, 429) or code in _PASSING:
+            return UnavailableError(f"the store {where} answered {status} {code}; try again when it has recovered")
+        return AccessError(
+            f"{where} refused a request for {key or 'the run'} ({status} {code}); "
+            "check the credentials, their permissions and the region"
+        )
+
+    def _at(self, key: str) -> dict[str, Any]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def _download(self, key: str, file: IO[bytes], limit: int) -> None:
+        # Asking for the first part also tells the size, so a small object takes one round trip.
+        with self._translated(key):
+            try:
+                first = self._s3.get_object(**self._at(key), Range=f"bytes=0-{PART_BYTES - 1}")
+            except boto.ClientError as error:
+                if _status(error)[0] == 416:
+                    return  # an empty object has no first byte
+                raise
+            with first["Body"]:
+                size = int(first.get("ContentRange", "").rpartition("/")[2] or first["ContentLength"])
+                check_size(key, size, limit)
+                check_size(key, first["ContentLength"], limit)
+                received = file.write(first["Body"].read())
+        writing = threading.Lock()
+
+        def part(start: int) -> None:
+            with self._translated(key):
+                span = f"bytes={start}-{start + PART_BYTES - 1}"
+                data = self._s3.get_object(**self._at(key), Range=span, IfMatch=first["ETag"])["Body"].read()
+            with writing:
+                file.seek(start)
+                file.write(data)
+
+        self._in_parallel(part, range(received, size, PART_BYTES))
+
+    def _upload(self, key: str, file: IO[bytes], size: int) -> None:
+        if size <= 2 * PART_BYTES:
+            with self._translated(key):
+                self._s3.put_object(**self._at(key), Body=file.read())
+            return
+        part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
+        with self._translated(key):
+            upload = self._at(key) | {"UploadId": self._s3.create_multipart_upload(**self._at(key))["UploadId"]}
+        reading = threading.Lock()
+        done: list[CompletedPartTypeDef] = []
+
+        def part(start: int) -> None:
+            with reading:
+                file.seek(start)
+                data = file.read(part_bytes)
+            number = start // part_bytes + 1
+            with self._translated(key):
+                etag = self._s3.upload_part(**upload, PartNumber=number, Body=data)["ETag"]
+            done.append({"PartNumber": number, "ETag": etag})
+
+        try:
+            self._in_parallel(part, range(0, size, part_bytes))
+            with self._translated(key):
+                parts = sorted(done, key=lambda entry: entry["PartNumber"])
+                self._s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+        except FarflungError:
+            with suppress(FarflungError), self._translated(key):
+                self._s3.abort_multipart_upload(**upload)
+            raise
+
+    def _in_parallel(self, part: Callable[[int], None], starts: range) -> None:
+        """Daemon threads and not an executor, whose threads would hold up the exit of the process."""
+        errors: list[Exception] = []
+
+        def work(share: range) -> None:
+            try:
+                for start in share:
+                    if not errors:
+                        self._retry(lambda: part(start))  # noqa: B023
+            except Exception as error:
+                errors.append(error)
+
+        count = min(len(starts), CONNECTIONS_PER_OBJECT)
+        threads = [threading.Thread(target=work, args=(starts[n::count],), daemon=True) for n in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if errors:
+            raise errors[0]
+
+    def _create(self, key: str, data: bytes) -> bool:
+        with self._translated(key):
+            try:
+                self._s3.put_object(**self._at(key), Body=data, IfNoneMatch="*")
+            except boto.ClientError as error:
+                if _status(error)[0] == 501:
+                    raise NotImplementedError("the store refuses If-None-Match") from error
+                if _status(error)[0] != 412:
+                    raise
+                return False
+        return True
+
+    def _exists(self, key: str) -> bool:
+        try:
+            with self._translated(key):
+                self._s3.head_object(**self._at(key))
+        except MissingError:
+            return False
+        return True
+
+    def _entries(self, prefix: str) -> list[Entry]:
+        with self._translated(prefix):
+            pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._prefix + prefix)
+            return [
+                Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp())
+                for page in pages
+                for item in page.get("Contents", ())
+            ]
+
+    def _delete(self, keys: Sequence[str]) -> None:
+        for start in range(0, len(keys), _PAGE):
+            page = keys[start : start + _PAGE]
+            with self._translated(page[0]):
+                with suppress(boto.ClientError):  # some stores refuse batches; single deletes then tell the cause
+                    batch: Any = {"Objects": [{"Key": self._prefix + key} for key in page], "Quiet": True}
+                    if len(page) > 1 and not self._s3.delete_objects(Bucket=self._bucket, Delete=batch).get("Errors"):
+                        continue
+                for key in page:
+                    self._s3.delete_object(**self._at(key))
+
+    def _sweep(self, before: float) -> None:
+        with self._translated():
+            for page in self._s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=self._prefix):
+                for item in page.get("Uploads", ()):
+                    if item["Initiated"].timestamp() < before:
+                        self._s3.abort_multipart_upload(Bucket=self._bucket, Key=item["Key"], UploadId=item["UploadId"])
+
+
+def _status(error: boto.ClientError) -> tuple[int, str]:
+    response = error.response
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")

@@ -1,0 +1,160 @@
+"""The interface of an object store, with the retries that every kind shares."""
+
+import io
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, TypeVar
+
+from farflung.core.errors import CorruptError, NotFoundError, UnavailableError
+from farflung.transport.runtime import Runtime
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a client tries."""
+
+    attempts: int = 5
+    retry_for_s: float = 5.0
+    """No attempt beyond the second starts later than this."""
+    connect_s: float = 3.0
+    read_s: float = 15.0
+
+
+QUICK = Patience(attempts=2, retry_for_s=1.0, connect_s=1.5, read_s=2.0)
+"""For those who have a person waiting."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    size: int
+    modified: float
+    """By the store's own clock, so only good for comparing entries."""
+
+
+class MissingError(NotFoundError):
+    def __init__(self, key: str) -> None:
+        super().__init__(f"the store has no object {key}")
+
+
+def check_size(key: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise CorruptError(f"{key} holds {size:,} bytes, and its layout allows {limit:,}")
+
+
+class Store(ABC):
+    """Keys are relative to the run. A kind of store implements single attempts, and raises Farflung's errors."""
+
+    def __init__(self, url: str, patience: Patience, runtime: Runtime | None = None) -> None:
+        self.url, self.patience = url, patience
+        self._runtime = runtime or Runtime()
+
+    def get(self, key: str, limit: int) -> bytes:
+        file = io.BytesIO()
+        self.download(key, file, limit)
+        return file.getvalue()
+
+    def download(self, key: str, file: IO[bytes], limit: int) -> None:
+        """Replace the file's contents with an object of at most `limit` bytes, and rewind it."""
+
+        def attempt() -> None:
+            file.seek(0)
+            file.truncate()
+            self._download(key, file, limit)
+            file.seek(0)
+
+        self._retry(attempt)
+
+    def put(self, key: str, data: bytes | IO[bytes]) -> None:
+        file = io.BytesIO(data) if isinstance(data, bytes) else data
+        size = file.seek(0, io.SEEK_END)
+
+        def attempt() -> None:
+            file.seek(0)
+            self._upload(key, file, size)
+
+        self._retry(attempt)
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write a small object unless the key exists, and say whether the store now holds ours.
+
+        `data` must be unique to the caller, because of this race:
+            our write lands, and its reply is lost
+            we try again, and are told that the key exists
+            only reading it back tells our own write from a rival's
+        If this raises, the outcome is unknown.
+        """
+
+        def attempt() -> bool:
+            if self._create(key, data):
+                return True
+            try:
+                return self.get(key, len(data)) == data
+            except CorruptError:
+                return False
+            except MissingError as error:
+                raise UnavailableError(f"{self.url} is still settling a race for {key}") from error
+
+        return self._retry(attempt)
+
+    def exists(self, key: str) -> bool:
+        return self._retry(lambda: self._exists(key))
+
+    def entries(self, prefix: str) -> list[Entry]:
+        """Everything under a prefix that is empty or ends in a slash, in key order."""
+        return sorted(self._retry(lambda: self._entries(prefix)), key=lambda entry: entry.key)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        if keys:
+            self._retry(lambda: self._delete(keys))
+
+    def sweep(self, older_than_s: float) -> None:
+        """Discard what writers that died left half written."""
+        self._retry(lambda: self._sweep(time.time() - older_than_s))
+
+    def honours_create_only(self, key: str) -> bool:
+        """Some stores accept the condition and ignore it, so try it on a key that nothing else uses."""
+        try:
+            return self.create(key, b"first") and not self.create(key, b"second") and self.get(key, 6) == b"first"
+        except NotImplementedError:
+            return False
+        finally:
+            self.delete([key])
+
+    def _retry(self, attempt: Callable[[], T]) -> T:
+        runtime, started = self._runtime, self._runtime.now()
+        for number in range(1, self.patience.attempts):
+            try:
+                return attempt()
+            except UnavailableError:
+                if number > 1 and runtime.now() - started > self.patience.retry_for_s:
+                    raise
+            jitter = int(runtime.token()[:2], 16) / 255
+            runtime.sleep(0.05 * 2**number * (0.5 + jitter / 2))
+        return attempt()
+
+    @abstractmethod
+    def _download(self, key: str, file: IO[bytes], limit: int) -> None: ...
+
+    @abstractmethod
+    def _upload(self, key: str, file: IO[bytes], size: int) -> None: ...
+
+    @abstractmethod
+    def _create(self, key: str, data: bytes) -> bool:
+        """False if the key exists. Raises `NotImplementedError` if the store says that it cannot do this."""
+
+    @abstractmethod
+    def _exists(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def _entries(self, prefix: str) -> list[Entry]: ...
+
+    @abstractmethod
+    def _delete(self, keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _sweep(self, before: float) -> None: ...
