@@ -52,7 +52,9 @@ class Control(Frozen):
 
     def checkpoint(self, name: str) -> Checkpoint:
         if name not in self.checkpoints:
-            raise NotFoundError(f"no checkpoint is named {name!r}; the run has: {', '.join(self.checkpoints) or 'none'}")
+            raise NotFoundError(
+                f"no checkpoint is named {name!r}; the run has: {', '.join(self.checkpoints) or 'none'}"
+            )
         return self.checkpoints[name]
 
 

@@ -77,7 +77,10 @@ class Layout(Frozen):
     def _pieces_lie_in_their_tensors(self) -> Self:
         for fragment in self.fragments:
             for piece in fragment.pieces + fragment.buffers:
-                if piece.tensor >= len(self.tensors) or not piece.start < piece.stop <= self.tensors[piece.tensor].numel:
+                if (
+                    piece.tensor >= len(self.tensors)
+                    or not piece.start < piece.stop <= self.tensors[piece.tensor].numel
+                ):
                     raise ValueError("a piece lies outside its tensor")
         return self
 
@@ -92,7 +95,9 @@ def plan_layout(tensors: Sequence[TensorSpec], fragments: int | None) -> Layout:
     trainable = {index: spec.numel for index, spec in enumerate(tensors) if spec.role == "trainable"}
     if not any(trainable.values()):
         raise ModelMismatchError("the model has no trainable parameters; set requires_grad on those to train")
-    shares = [share for share in _share_out(trainable, fragments or default_fragments(sum(trainable.values()))) if share]
+    shares = [
+        share for share in _share_out(trainable, fragments or default_fragments(sum(trainable.values()))) if share
+    ]
     buffers = {index: spec.numel for index, spec in enumerate(tensors) if spec.role.endswith("buffer")}
     return Layout(
         tensors=tuple(tensors),

@@ -1,8 +1,8 @@
 """One fragment's rounds: when to call, how long to wait, and when to close.
 
-    training --due--> called --quorum--> grace --all in, or time up--> merging --landed--> training
-        ^               |
-        +--no quorum----+        any phase but merging --the run ends--> ending --last round--> finished
+training --due--> called --quorum--> grace --all in, or time up--> merging --landed--> training
+    ^               |
+    +--no quorum----+        any phase but merging --the run ends--> ending --last round--> finished
 """
 
 from collections import Counter, deque
@@ -186,7 +186,9 @@ class Round:
     def _gather(self, now: float) -> Iterator[Action]:
         roster, control = self._shared.roster, self._shared.control
         offers = self.offers.latest
-        self._missing = {name for name in roster.working if name not in offers or offers[name].notice.call != self._call}
+        self._missing = {
+            name for name in roster.working if name not in offers or offers[name].notice.call != self._call
+        }
         verdict = self.offers.judge(control, self.head.sizes)
         unchecked = [offer for offer in offers.values() if offer.unchecked]
         all_in = not self._missing and not unchecked and not roster.unsure
@@ -199,7 +201,9 @@ class Round:
             return
         if self._quorum_at is None:
             self._quorum_at = now
-        self._window_s = self._grace.window_s(control.settings, roster, self._missing, self._quorum_at - self._called_at)
+        self._window_s = self._grace.window_s(
+            control.settings, roster, self._missing, self._quorum_at - self._called_at
+        )
         deadline = self._quorum_at + self._window_s
         if all_in:
             yield from self._close(now, verdict, "every learner answered")
@@ -298,7 +302,9 @@ class Round:
             cause = "the total weight was zero; check the learners' weights and the tokens= that they report"
         self._enter("training", f"committed nothing: {cause}")
         self._rejected.extend(verdict.rejected)
-        message = Abandoned(fragment=self.index, base=self.head.version, call=self._call, rejected=tuple(self._rejected))
+        message = Abandoned(
+            fragment=self.index, base=self.head.version, call=self._call, rejected=tuple(self._rejected)
+        )
         self._abandoned, self._repeat_at = Announce(message, self._reason), now
         self._retry_clock = self._shared.roster.clock + settings.sync_every
         self.offers.latest = {entry.learner: self.offers.latest[entry.learner] for entry in verdict.merged}

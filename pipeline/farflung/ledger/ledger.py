@@ -68,11 +68,15 @@ class Ledger:
             if store.exists(keys.GENESIS) and not store.exists(keys.MANIFEST):
                 raise ConflictError(f"{store.url} holds the remains of a different run; choose another store") from None
             require_create_only(store, settings, runtime)
-            _create(store, settings, keys.MANIFEST, Manifest(run=runtime.token(), time=runtime.wall(), settings=settings))
+            _create(
+                store, settings, keys.MANIFEST, Manifest(run=runtime.token(), time=runtime.wall(), settings=settings)
+            )
             ledger = cls(store, runtime)
         theirs = ledger.manifest.settings
         if settings not in (theirs, ledger.control().settings):
-            changes = [f"{k} is {v} there and {getattr(settings, k)} here" for k, v in theirs if getattr(settings, k) != v]
+            changes = [
+                f"{k} is {v} there and {getattr(settings, k)} here" for k, v in theirs if getattr(settings, k) != v
+            ]
             raise ConflictError(
                 f"{store.url} already holds a different run ({'; '.join(changes)}); "
                 "choose another store, or change that run with `farflung set`"

@@ -50,7 +50,9 @@ def replay(ledger: Ledger, state: OuterState, commit: Commit, strict: bool = Fal
     check_values(state.values, commit)
 
 
-def _from_snapshots(ledger: Ledger, target: Commit, start: Callable[[Commit], T], advance: Callable[[T, Commit], None]) -> T:
+def _from_snapshots(
+    ledger: Ledger, target: Commit, start: Callable[[Commit], T], advance: Callable[[T, Commit], None]
+) -> T:
     """Work forward from the newest snapshot that can be read."""
     failures: list[CorruptError | MissingError] = []
     for snapshot in snapshot_commits(ledger, target.fragment, target.version):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from farflung.core.layout import Piece
@@ -10,8 +11,6 @@ from farflung.ledger.ledger import Ledger
 from farflung.ledger.pins import published
 from farflung.numerics.values import Shape, named_dtype
 from farflung.transport.store import MissingError
-
-import torch
 
 
 def read_weights(ledger: Ledger, checkpoint: str | None = None) -> dict[str, Tensor]:

@@ -65,7 +65,11 @@ class OuterState:
             torch.frombuffer(bytearray(data), dtype=torch.float32) for data in (recipe.coefficients, recipe.gains)
         )
         total, _ = merge.accumulate(sources, coefficients.view(-1, pieces), self.shape, self.values.buffers)
-        reader, scratch, factors = ChangeReader(update, self.shape), new_scratch(len(total)), self.shape.per_block(gains)
+        reader, scratch, factors = (
+            ChangeReader(update, self.shape),
+            new_scratch(len(total)),
+            self.shape.per_block(gains),
+        )
         for span in chunks(len(total)):
             self._nesterov(span, total, factors, recipe, scratch)
             self._publish(span, *reader.expand(span.stop - span.start, scratch))

@@ -89,7 +89,7 @@ class RedisBus(Bus):
         messages = []
         for key, entries in replies:
             stream = key.decode().removeprefix(self._prefix)
-            for cursors[stream], fields in entries:  # noqa: B020
+            for cursors[stream], fields in entries:
                 messages.append((stream, (fields or {}).get(b"m", b"")))
         if not messages:
             # After a flush or a failover, new ids can lie below a cursor, which would then see nothing ever again.

@@ -49,7 +49,9 @@ class _Threads:
         self._woken = threading.Condition()
         self._wakes = 0
         self._stopped = False
-        self._threads = [threading.Thread(target=self._run, name=f"farflung-{name}", daemon=True) for _ in range(threads)]
+        self._threads = [
+            threading.Thread(target=self._run, name=f"farflung-{name}", daemon=True) for _ in range(threads)
+        ]
         for thread in self._threads:
             thread.start()
 

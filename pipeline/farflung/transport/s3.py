@@ -194,7 +194,9 @@ class S3Store(Store):
 
     def _entries(self, prefix: str) -> list[Entry]:
         with self._translated(prefix):
-            pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._prefix + prefix)
+            pages = self._s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=self._prefix + prefix
+            )
             return [
                 Entry(item["Key"].removeprefix(self._prefix), item["Size"], item["LastModified"].timestamp())
                 for page in pages
@@ -214,7 +216,9 @@ class S3Store(Store):
 
     def _sweep(self, before: float) -> None:
         with self._translated():
-            for page in self._s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=self._prefix):
+            for page in self._s3.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self._bucket, Prefix=self._prefix
+            ):
                 for item in page.get("Uploads", ()):
                     if item["Initiated"].timestamp() < before:
                         self._s3.abort_multipart_upload(Bucket=self._bucket, Key=item["Key"], UploadId=item["UploadId"])

@@ -1,0 +1,1 @@
+"""The processes and commands around a run."""

@@ -1,0 +1,1 @@
+"""Seeing a run and steering it."""

@@ -1,0 +1,1 @@
+"""The process that runs rounds and commits versions."""
