@@ -1,0 +1,19 @@
+"""The reference recipes, by name."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from farflung.core.errors import UsageError
+from farflung_services.recipes.gpt import GPTRecipe
+from farflung_services.recipes.recipe import Recipe
+
+__all__ = ["RECIPES", "Recipe", "load_recipe"]
+
+RECIPES: dict[str, Callable[[Path | None], Recipe]] = {"gpt": GPTRecipe}
+
+
+def load_recipe(name: str = "gpt", data: Path | None = None) -> Recipe:
+    build = RECIPES.get(name.strip().lower())
+    if build is None:
+        raise UsageError(f"there is no recipe named {name!r}; choose from: {', '.join(RECIPES)}")
+    return build(data)
