@@ -20,14 +20,21 @@ class Grace:
         self._quorum_s = 0.0
         self._sync_s = 0.0
         self._answers_s: dict[str, deque[float]] = {}
+        self._silences_s: dict[str, float] = {}
 
     def saw_answer(self, learner: str, seconds: float) -> None:
         self._answers_s.setdefault(learner, deque(maxlen=SAMPLES)).append(seconds)
+        self._silences_s.pop(learner, None)
+
+    def saw_silence(self, learner: str, seconds: float) -> None:
+        """A round closed without it. It needs longer than this, and a late notice will say how much."""
+        self._silences_s[learner] = max(seconds, self._silences_s.get(learner, 0.0))
 
     def saw_round(self, quorum_s: float, sync_s: float, live: Collection[str]) -> None:
         self._quorum_s += (quorum_s - self._quorum_s) * (0.25 if self._quorum_s else 1)
         self._sync_s += (sync_s - self._sync_s) * (0.25 if self._sync_s else 1)
         self._answers_s = {name: samples for name, samples in self._answers_s.items() if name in live}
+        self._silences_s = {name: seconds for name, seconds in self._silences_s.items() if name in live}
 
     def longest_answer_s(self) -> float:
         return max((max(samples) for samples in self._answers_s.values()), default=0.0)
@@ -40,7 +47,9 @@ class Grace:
         slack = settings.overlap_steps * roster.step_s - (self._quorum_s + self._sync_s)
         window = max(MIN_WINDOW_S, GAMMA * slack)
         for name in missing:
-            samples = self._answers_s.get(name)
+            samples = list(self._answers_s.get(name, ()))
+            if name in self._silences_s:
+                samples.append(self._silences_s[name])
             if not samples:
                 return cap
             # Waiting for an answer that even the cap would miss only overwrites the others' steps.

@@ -21,6 +21,8 @@ class Offer:
     fetch_at: float | None
     norm: float | None = None
     fault: str | None = None
+    passed_over: bool = False
+    """Whether it was there when a call ended without a commit."""
 
     @property
     def unchecked(self) -> bool:
@@ -71,6 +73,12 @@ class Offers:
             and merit(control.settings, offer.notice.steps, offer.notice.tokens) > 0
         }
 
+    def carry_over(self, verdict: Verdict) -> None:
+        """A call ended without a commit. Only what could have been merged counts towards the next."""
+        self.latest = {entry.learner: self.latest[entry.learner] for entry in verdict.merged}
+        for offer in self.latest.values():
+            offer.passed_over = True
+
     def judge(self, control: Control, recent: Sequence[Size]) -> Verdict:
         """What a round that closed now would merge and reject, each in name order."""
         weighty = self.weighty(control)
@@ -79,7 +87,7 @@ class Offers:
         rejected = tuple(
             Rejected(learner=name, key=offer.stored.key, reason=reason)
             for name, offer in sorted(self.latest.items())
-            if offer.stored and (reason := offer.fault or screening.rejected.get(name))
+            if offer.stored and not control.holds(name) and (reason := offer.fault or screening.rejected.get(name))
         )
         names = [name for name in sizes if name not in screening.rejected]
         notices = [weighty[name].notice for name in names]

@@ -51,7 +51,7 @@ class Round:
         }
         self._call = 0
         self._called_at = self._closed_at = self._repeat_at = 0.0
-        self._called_clock = self._landed_clock = shared.roster.clock
+        self._called_clock = self._closed_clock = self._landed_clock = shared.roster.clock
         self._inherited = True
         self._open(head)
 
@@ -139,7 +139,7 @@ class Round:
                     self._grace.saw_answer(name, now - called_at)
             if notice.base == self.head.version:
                 self.offers.add(name, notice, now)
-            else:
+            elif not any(entry.stored.key.endswith(f".{notice.token}") for entry in self.head.merged):
                 self._late.add(name)
                 self._shared.late[name] += 1
 
@@ -152,6 +152,11 @@ class Round:
         if roster.working and not roster.weighted:
             return "cannot merge: the total weight is zero, as every training learner has weight 0"
         return f"waits for {_learners(short)}"
+
+    def _left_behind(self) -> list[str]:
+        """Learners that have stopped working, and whose last work no round has considered yet."""
+        offers = self.offers.weighty(self._shared.control)
+        return [name for name in offers if name not in self._shared.roster.working and not offers[name].passed_over]
 
     def _due_clock(self) -> float:
         """The next time that the clock passes this fragment's phase, but not so soon that little would be sent."""
@@ -168,8 +173,7 @@ class Round:
         if shortfall := self._shortfall():
             self._reason, self._blocked = shortfall, True
             return
-        departed = self.offers.weighty(shared.control).keys() - roster.working
-        stranded = departed and len(roster.weighted) < shared.control.settings.quorum and not self._abandoned
+        stranded = self._left_behind() and len(roster.weighted) < shared.control.settings.quorum
         # Answers that we never called for: the last owner went away in mid-round.
         orphaned = self._inherited and not self._calls and any(o.notice.call for o in self.offers.latest.values())
         steps_left = self._due_clock() - roster.clock
@@ -208,8 +212,8 @@ class Round:
         if all_in:
             yield from self._close(now, verdict, "every learner answered")
         elif self._missing and now >= deadline and not any(offer.arrived_at <= deadline for offer in unchecked):
-            for name in self._missing:  # it needs longer than this; a late notice will say how much
-                self._grace.saw_answer(name, now - self._called_at)
+            for name in self._missing:
+                self._grace.saw_silence(name, now - self._called_at)
             yield from self._close(now, verdict, f"the grace window of {self._window_s:.2f} s ran out")
         else:
             self._enter("grace", f"has its quorum, and gives {_learners(len(self._missing) + len(unchecked))} time")
@@ -218,6 +222,8 @@ class Round:
         roster, control, offers = self._shared.roster, self._shared.control, self.offers.latest
         done = self._call if self._abandoned else 0
         fresh = {name: offer.notice.call for name, offer in offers.items() if offer.notice.call > done}
+        if not fresh and not roster.working:
+            fresh = dict.fromkeys(self._left_behind(), max(done, self.head.slot) + 1)
         if not fresh:
             reason = self._shortfall() or (self._abandoned.reason if self._abandoned else None)
             self._enter("training", reason or "is training")
@@ -274,7 +280,8 @@ class Round:
         self._closed_at = now
         yield from self._strike(verdict)
         lockstep = settings.mode == "lockstep"
-        paced = 0.0 if self._inherited else shared.roster.clock - self._landed_clock
+        paced = 0.0 if self._inherited else shared.roster.clock - self._closed_clock
+        self._closed_clock = shared.roster.clock
         yield Merge(
             fragment=self.index,
             base=self.head.version,
@@ -307,7 +314,7 @@ class Round:
         )
         self._abandoned, self._repeat_at = Announce(message, self._reason), now
         self._retry_clock = self._shared.roster.clock + settings.sync_every
-        self.offers.latest = {entry.learner: self.offers.latest[entry.learner] for entry in verdict.merged}
+        self.offers.carry_over(verdict)
         yield from self._strike(verdict)
 
     def _strike(self, verdict: Verdict) -> Iterator[Action]:
