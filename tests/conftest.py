@@ -8,6 +8,7 @@ from typing import TypeVar
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.relay import HttpRelay
 from support.servers import MinioServer, MissingServerError, RedisServer, Server
 
 S = TypeVar("S", bound=Server)
@@ -90,6 +91,14 @@ def s3_url(minio_server: MinioServer, monkeypatch: pytest.MonkeyPatch) -> str:
     for name, value in minio_server.env.items():
         monkeypatch.setenv(name, value)
     return minio_server.new_store_url()
+
+
+@pytest.fixture
+def s3_relay(minio_server: MinioServer, s3_url: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[HttpRelay]:
+    """Stores opened from now on reach MinIO through this relay."""
+    with HttpRelay(minio_server) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
+        yield relay
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

@@ -1,6 +1,7 @@
 """The bus: streams of messages, and boards on which each writer keeps its latest one. It may forget anything."""
 
 import struct
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from farflung.transport.urls import redact
 
 STREAM_LENGTH = 2000
 _BATCH = 200
+_RECOVER_EVERY_S = 1.0
 _STAMP = struct.Struct("<d")
 
 Cursors = dict[str, bytes]
@@ -31,7 +33,8 @@ class Bus(ABC):
         """Cursors that will see what is sent from now on."""
 
     @abstractmethod
-    def read(self, cursors: Cursors, wait_s: float) -> list[tuple[str, bytes]]: ...
+    def read(self, cursors: Cursors, wait_s: float) -> list[tuple[str, bytes]]:
+        """The next messages with their streams, waiting at most `wait_s` for the first."""
 
     @abstractmethod
     def post(self, board: str, name: str, message: bytes) -> None: ...
@@ -54,6 +57,8 @@ class RedisBus(Bus):
         self.url = redact(url)
         self._prefix = f"farflung:{{{namespace}}}:"  # the braces keep a run's keys in one cluster slot
         self.client: Any = connect(url, timeout_s)
+        self._longest_wait_s = timeout_s / 2  # a read that blocks past the socket's timeout would look like an outage
+        self._recover_at = 0.0
 
     @contextmanager
     def translated(self) -> Iterator[None]:
@@ -63,6 +68,11 @@ class RedisBus(Bus):
             raise AccessError(
                 f"Redis at {self.url} refused us ({type(error).__name__}); "
                 "check the user and password in FARFLUNG_REDIS, and that user's ACL"
+            ) from None
+        except redis.ResponseError as error:
+            raise UnavailableError(
+                f"Redis at {self.url} turned a command down ({type(error).__name__}); check that it is a primary "
+                "of version 7 or later with free memory, and the database number in FARFLUNG_REDIS"
             ) from None
         except (redis.RedisError, OSError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -79,24 +89,34 @@ class RedisBus(Bus):
 
     def tail(self, *streams: str) -> Cursors:
         with self.translated():
-            newest = {stream: self.client.xrevrange(self._prefix + stream, count=1) for stream in streams}
-        return {stream: entries[0][0] if entries else b"0-0" for stream, entries in newest.items()}
+            pipeline = self.client.pipeline(transaction=False)
+            for stream in streams:
+                pipeline.xrevrange(self._prefix + stream, count=1)
+            newest = pipeline.execute()
+        return {stream: entries[0][0] if entries else b"0-0" for stream, entries in zip(streams, newest, strict=True)}
 
     def read(self, cursors: Cursors, wait_s: float) -> list[tuple[str, bytes]]:
+        if time.monotonic() >= self._recover_at:  # so that a busy stream cannot hide a stuck one
+            self._recover(cursors)
         with self.translated():
             wanted = {self._prefix + stream: cursor for stream, cursor in cursors.items()}
-            replies = self.client.xread(wanted, count=_BATCH, block=max(1, int(wait_s * 1000))) or ()
+            block_ms = max(1, int(min(wait_s, self._longest_wait_s) * 1000))
+            replies = self.client.xread(wanted, count=_BATCH, block=block_ms) or ()
         messages = []
         for key, entries in replies:
             stream = key.decode().removeprefix(self._prefix)
             for cursors[stream], fields in entries:
                 messages.append((stream, (fields or {}).get(b"m", b"")))
         if not messages:
-            # After a flush or a failover, new ids can lie below a cursor, which would then see nothing ever again.
-            for stream, newest in self.tail(*cursors).items():
-                if _number(newest) < _number(cursors[stream]):
-                    cursors[stream] = b"0-0"
+            self._recover(cursors)
         return messages
+
+    def _recover(self, cursors: Cursors) -> None:
+        """After a flush or a failover, new ids can lie below a cursor, which would then see nothing ever again."""
+        for stream, newest in self.tail(*cursors).items():
+            if _number(newest) < _number(cursors[stream]):
+                cursors[stream] = b"0-0"
+        self._recover_at = time.monotonic() + _RECOVER_EVERY_S
 
     def post(self, board: str, name: str, message: bytes) -> None:
         with self.translated():

@@ -17,7 +17,7 @@ from farflung.transport.store import Entry, MissingError, Patience, Store, check
 from farflung.transport.urls import redact
 
 if TYPE_CHECKING:
-    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef, MultipartUploadTypeDef
 
 PART_BYTES = 8 << 20
 MAX_PARTS = 10_000
@@ -44,6 +44,8 @@ class S3Store(Store):
         try:
             session = boto3.Session(profile_name=os.environ.get("FARFLUNG_S3_PROFILE") or None)
             self._s3 = session.client("s3", endpoint_url=os.environ.get("FARFLUNG_S3_ENDPOINT") or None, config=config)
+        except boto.InvalidRegionError:
+            raise UsageError("the S3 region is not valid; set AWS_DEFAULT_REGION like us-east-1") from None
         except ValueError:
             raise UsageError(
                 "the S3 endpoint is not a URL; set FARFLUNG_S3_ENDPOINT or AWS_ENDPOINT_URL like http://host:9000"
@@ -67,6 +69,11 @@ class S3Store(Store):
         except boto.ParamValidationError:
             raise UsageError(f"{self.url} is not a valid bucket and prefix; write s3://bucket/prefix") from None
         except (boto.BotoCoreError, HTTPError, ConnectionError, TimeoutError) as error:
+            if "Invalid header value" in str(error):
+                raise AccessError(
+                    f"the credentials for {where} hold a line break; remove it from AWS_ACCESS_KEY_ID and "
+                    "AWS_SESSION_TOKEN"
+                ) from None
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise AccessError(
                     f"the TLS certificate of {where} is not trusted; point AWS_CA_BUNDLE at its authority's certificate"
@@ -128,7 +135,8 @@ class S3Store(Store):
             return
         part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
         with self._translated(key):
-            upload = self._at(key) | {"UploadId": self._s3.create_multipart_upload(**self._at(key))["UploadId"]}
+            upload = self._at(key)
+            upload["UploadId"] = self._s3.create_multipart_upload(**upload)["UploadId"]
         reading = threading.Lock()
         done: list[CompletedPartTypeDef] = []
 
@@ -216,12 +224,18 @@ class S3Store(Store):
 
     def _sweep(self, before: float) -> None:
         with self._translated():
-            for page in self._s3.get_paginator("list_multipart_uploads").paginate(
-                Bucket=self._bucket, Prefix=self._prefix
-            ):
-                for item in page.get("Uploads", ()):
-                    if item["Initiated"].timestamp() < before:
-                        self._s3.abort_multipart_upload(Bucket=self._bucket, Key=item["Key"], UploadId=item["UploadId"])
+            uploads = self._open_uploads(self._prefix)
+            if not uploads and self._prefix:
+                # MinIO lists none for a folder. Credentials that are confined to the run cannot ask for more.
+                with suppress(boto.ClientError):
+                    uploads = self._open_uploads("")
+            for item in uploads:
+                if item["Key"].startswith(self._prefix) and item["Initiated"].timestamp() < before:
+                    self._s3.abort_multipart_upload(Bucket=self._bucket, Key=item["Key"], UploadId=item["UploadId"])
+
+    def _open_uploads(self, prefix: str) -> "list[MultipartUploadTypeDef]":
+        pages = self._s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=prefix)
+        return [item for page in pages for item in page.get("Uploads", ())]
 
 
 def _status(error: boto.ClientError) -> tuple[int, str]:

@@ -92,12 +92,14 @@ class Store(ABC):
         def attempt() -> bool:
             if self._create(key, data):
                 return True
+            standing = io.BytesIO()
             try:
-                return self.get(key, len(data)) == data
+                self._download(key, standing, len(data))
             except CorruptError:
                 return False
             except MissingError as error:
                 raise UnavailableError(f"{self.url} is still settling a race for {key}") from error
+            return standing.getvalue() == data
 
         return self._retry(attempt)
 
@@ -119,7 +121,8 @@ class Store(ABC):
     def honours_create_only(self, key: str) -> bool:
         """Some stores accept the condition and ignore it, so try it on a key that nothing else uses."""
         try:
-            return self.create(key, b"first") and not self.create(key, b"second") and self.get(key, 6) == b"first"
+            self.create(key, b"first")
+            return not self._retry(lambda: self._create(key, b"second"))
         except NotImplementedError:
             return False
         finally:
