@@ -65,15 +65,15 @@ class Ledger:
         try:
             ledger = cls(store, runtime)
         except NotFoundError:
-            if store.exists(keys.GENESIS) and not store.exists(keys.MANIFEST):
+            if _holds_records(store) and not store.exists(keys.MANIFEST):
                 raise ConflictError(f"{store.url} holds the remains of a different run; choose another store") from None
             require_create_only(store, settings, runtime)
             _create(
                 store, settings, keys.MANIFEST, Manifest(run=runtime.token(), time=runtime.wall(), settings=settings)
             )
             ledger = cls(store, runtime)
-        theirs = ledger.manifest.settings
-        if settings not in (theirs, ledger.control().settings):
+        theirs = ledger.control().settings
+        if settings not in (theirs, ledger.manifest.settings):
             changes = [
                 f"{k} is {v} there and {getattr(settings, k)} here" for k, v in theirs if getattr(settings, k) != v
             ]
@@ -89,11 +89,23 @@ class Ledger:
         except MissingError:
             return None
         if isinstance(record, Commit | Amendment | Genesis) and record.run != self.manifest.run:
-            raise ConflictError(f"{self.store.url} now holds a different run; restart this process to join that one")
+            raise self._replaced()
         return record
+
+    def _replaced(self) -> ConflictError:
+        return ConflictError(f"{self.store.url} now holds a different run; restart this process to join that one")
+
+    def _confirm_run(self) -> None:
+        """Records are never deleted, so one from a process that outlived its run would break the next run for good."""
+        manifest = self.read(keys.MANIFEST, Manifest)
+        if manifest is None:
+            raise ConflictError(f"the run in {self.store.url} was deleted; create another with `farflung init`")
+        if manifest.run != self.manifest.run:
+            raise self._replaced()
 
     def write_once(self, key: str, record: Genesis | Commit | Amendment | Claim) -> bool:
         """Whether this record is the one that now stands under `key`."""
+        self._confirm_run()
         if _create(self.store, self.manifest.settings, key, record):
             return True
         standing = self.read(key, type(record))  # the store's own comparison may have read a damaged copy
@@ -216,6 +228,10 @@ class Ledger:
             if self.write_once(keys.claim(learner, incarnation), record):
                 return incarnation
         raise ConflictError(f"too many processes are claiming the name {learner!r}; give each learner its own")
+
+
+def _holds_records(store: Store) -> bool:
+    return store.exists(keys.GENESIS) or store.exists(keys.amendment(1))
 
 
 def _create(store: Store, settings: Settings, key: str, record: Frozen) -> bool:

@@ -1,6 +1,8 @@
 """Checking a whole run: every chain from its start, and every retained round by replaying it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from farflung.core import keys
 from farflung.core.control import Control, amend
@@ -23,10 +25,10 @@ class Report:
 
 def verify(ledger: Ledger) -> Report:
     report = Report()
-    checks = [lambda: _admin_chain(ledger, report)]
+    checks: list[Callable[[], object]] = [partial(_admin_chain, ledger, report)]
     if genesis := ledger.genesis():
-        checks += [lambda part=part: bundles.read_part(ledger, genesis.base, part) for part in genesis.base.parts]  # type: ignore[misc]
-        checks += [lambda index=index: _fragment(ledger, index, report) for index in range(len(genesis.hashes))]  # type: ignore[misc]
+        checks += [partial(bundles.read_part, ledger, genesis.base, part) for part in genesis.base.parts]
+        checks += [partial(_fragment, ledger, index, report) for index in range(len(genesis.hashes))]
     for check in checks:
         try:
             check()

@@ -77,7 +77,10 @@ def values_at(ledger: Ledger, target: Commit, shape: Shape, pinned: bool = False
 
 
 def outer_at(ledger: Ledger, target: Commit, shape: Shape) -> OuterState:
-    return _from_snapshots(ledger, target, lambda at: snapshots.read_outer(ledger, at, shape), partial(replay, ledger))
+    def start(snapshot: Commit) -> OuterState:
+        return snapshots.read_outer(ledger, snapshot, shape)
+
+    return _from_snapshots(ledger, target, start, partial(replay, ledger))
 
 
 def newest(ledger: Ledger, fragment: int, read: Callable[[Commit], T]) -> tuple[Commit, T]:
