@@ -77,10 +77,10 @@ def values_at(ledger: Ledger, target: Commit, shape: Shape, pinned: bool = False
 
 
 def outer_at(ledger: Ledger, target: Commit, shape: Shape) -> OuterState:
-    def start(snapshot: Commit) -> OuterState:
-        return snapshots.read_outer(ledger, snapshot, shape)
+    def advance(state: OuterState, commit: Commit) -> None:
+        replay(ledger, state, commit)
 
-    return _from_snapshots(ledger, target, start, partial(replay, ledger))
+    return _from_snapshots(ledger, target, lambda at: snapshots.read_outer(ledger, at, shape), advance)
 
 
 def newest(ledger: Ledger, fragment: int, read: Callable[[Commit], T]) -> tuple[Commit, T]:
