@@ -1,0 +1,77 @@
+"""Reading commits back: all of them in order, or the last few with what they say about each learner."""
+
+import heapq
+import statistics
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from farflung.core.records import Commit
+from farflung.ledger.ledger import Ledger
+from farflung_services.admin.models import LastRejection, Tick, Timeline
+
+RECENT_ROUNDS = 64
+_PACE_ROUNDS = 12
+_READ_AHEAD = 16
+
+
+def history(ledger: Ledger, last: int | None = None) -> Iterator[Commit]:
+    """Every commit after version 0, or the last few of each fragment. Oldest first, each fragment in version order."""
+    with ThreadPoolExecutor(8) as pool:
+
+        def chain(head: Commit) -> Iterator[Commit]:
+            versions = range(1, head.version + 1)[-last if last else 0 :]
+            for start in range(0, len(versions), _READ_AHEAD):
+                batch = versions[start : start + _READ_AHEAD]
+                yield from pool.map(lambda version: ledger.require_commit(head.fragment, version), batch)
+
+        yield from heapq.merge(*map(chain, ledger.heads()), key=lambda commit: commit.time)
+
+
+class Entry:
+    """One commit, reduced once to what every later status needs from it."""
+
+    def __init__(self, commit: Commit) -> None:
+        self.commit = commit
+        self.shares = {entry.learner: entry.share for entry in commit.merged}
+        self.marks = (
+            dict.fromkeys(commit.absent, "a")
+            | {entry.learner: "r" for entry in commit.rejected}
+            | dict.fromkeys(self.shares, "m")
+        )
+
+
+class Recent:
+    """The last rounds of all fragments. `chains` holds each fragment's, in version order."""
+
+    def __init__(self, chains: Sequence[Sequence[Entry]]) -> None:
+        entries = list(heapq.merge(*chains, key=lambda entry: entry.commit.time))[-RECENT_ROUNDS:]
+        self.commits = [entry.commit for entry in entries]
+        self.marks = _marks(entries)
+        merges = [entry.shares for entry in entries if entry.shares]
+        self.shares = {
+            name: sum([shares.get(name, 0.0) for shares in merges]) / (len(merges) or 1) for name in self.marks
+        }
+        self.rejections = {
+            entry.learner: LastRejection(fragment=commit.fragment, version=commit.version, reason=entry.reason)
+            for commit in self.commits
+            for entry in commit.rejected
+        }
+        paced = [commit for commit in self.commits if commit.interval_steps and not commit.final][-_PACE_ROUNDS:]
+        self.paced_rounds = len(paced)
+        self.effective_h = statistics.median(commit.interval_steps for commit in paced) if paced else None
+        self.round_s = statistics.median(commit.round_s for commit in paced) if paced else None
+
+    def timeline(self) -> Timeline:
+        ticks = (Tick(fragment=c.fragment, version=c.version, time=c.time, tokens=c.tally.total) for c in self.commits)
+        return Timeline(rounds=tuple(ticks), marks=self.marks)
+
+
+def _marks(entries: Sequence[Entry]) -> dict[str, str]:
+    """A round only knows who was absent. The fragment's next one knows who of those answered too late."""
+    late = {(entry.commit.fragment, entry.commit.version - 1): entry.commit.late for entry in entries}
+    columns = []
+    for entry in entries:
+        came_later = late.get((entry.commit.fragment, entry.commit.version), ())
+        columns.append(entry.marks | {name: "l" for name in came_later if entry.marks.get(name, "a") == "a"})
+    names = sorted(set().union(*columns))
+    return {name: "".join([column.get(name, ".") for column in columns]) for name in names}

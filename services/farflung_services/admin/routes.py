@@ -1,0 +1,162 @@
+"""The routes under /v1."""
+
+import logging
+from itertools import islice
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Query
+from pydantic import BaseModel, ConfigDict, Field
+
+from farflung.core.errors import NotFoundError, UsageError
+from farflung.core.wire import Name
+from farflung_services.admin.actions import Operator, require_learner
+from farflung_services.admin.history import RECENT_ROUNDS
+from farflung_services.admin.learners import describe_learners
+from farflung_services.admin.models import AuditEntry, LearnerStatus, Quorum, Receipt, Round, Status, Timeline
+from farflung_services.admin.observer import Observer
+from farflung_services.admin.status import build_status
+
+log = logging.getLogger(__name__)
+
+
+class Problem(BaseModel):
+    detail: str = Field(description="The cause and the remedy.")
+
+
+class NewWeight(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    weight: float = Field(ge=0, allow_inf_nan=False, strict=True, examples=[0.5])
+
+
+class Named(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    name: Name = Field(examples=["before-decay"])
+
+
+def _problems(meanings: dict[int, str]) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": Problem, "description": meaning} for code, meaning in meanings.items()}
+
+
+_ANY_REQUEST = {
+    401: "No valid token.",
+    404: "No such learner, fragment or checkpoint.",
+    422: "A value that must be corrected.",
+    503: "The store did not answer. A change may or may not have been recorded; repeat it.",
+}
+_A_CHANGE = {
+    400: "The body cannot be read.",
+    403: "The viewer token cannot change the run.",
+    409: "The run's state does not allow it now.",
+    413: "The body is too large.",
+}
+
+
+def reading_routes(observer: Observer) -> APIRouter:
+    router, ledger = APIRouter(prefix="/v1", tags=["read"], responses=_problems(_ANY_REQUEST)), observer.ledger
+
+    @router.get("/status")
+    def status() -> Status:
+        """Whether the run is healthy and, if not, why; with every learner and fragment."""
+        return build_status(observer.observe())
+
+    @router.get("/quorum")
+    def quorum() -> Quorum:
+        """Each fragment's open round: who has answered, who is missing, and the grace time left."""
+        whole = build_status(observer.observe())
+        return Quorum(**{name: getattr(whole, name) for name in Quorum.model_fields})
+
+    @router.get("/learners")
+    def learners() -> list[LearnerStatus]:
+        """Every learner that is live or was lately, in name order."""
+        return describe_learners(observer.observe())
+
+    @router.get("/learners/{name}")
+    def learner(name: str) -> LearnerStatus:
+        """One learner, however long ago it left."""
+        require_learner(ledger, name)
+        return next(one for one in describe_learners(observer.observe(), also=name) if one.name == name)
+
+    @router.get("/rounds")
+    def rounds(
+        limit: Annotated[int, Query(ge=1, le=RECENT_ROUNDS)] = RECENT_ROUNDS,
+        fragment: Annotated[int | None, Query(ge=0, description="Only this fragment's.")] = None,
+        before: Annotated[int | None, Query(ge=1, description="With `fragment`: versions below this one.")] = None,
+    ) -> list[Round]:
+        """The last commits, oldest first. Page back through one fragment's with `fragment` and `before`."""
+        if fragment is None:
+            if before is not None:
+                raise UsageError("each fragment has its own versions, so `before` needs `fragment`")
+            return [Round.of(commit) for commit in observer.observe().recent.commits[-limit:]]
+        if fragment >= len(ledger.require_genesis().hashes):
+            raise NotFoundError(f"the run has no fragment {fragment}; /v1/status lists them")
+        stop = ledger.head(fragment).version + 1
+        versions = range(1, min(stop, before or stop))[-limit:]
+        return [Round.of(ledger.require_commit(fragment, version)) for version in versions]
+
+    @router.get("/timeline")
+    def timeline() -> Timeline:
+        """What became of each learner in each recent round."""
+        return observer.observe().recent.timeline()
+
+    @router.get("/audit")
+    def audit(
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        before: Annotated[int | None, Query(ge=1, description="Only positions below this one.")] = None,
+    ) -> list[AuditEntry]:
+        """The admin actions, newest first."""
+        records = (record for record in ledger.audit() if before is None or record.control.position < before)
+        return [AuditEntry.of(record) for record in islice(records, limit)]
+
+    return router
+
+
+def _logged(receipt: Receipt) -> Receipt:
+    if receipt.changed:
+        log.info("admin action %d: %s", receipt.position, receipt.message)
+    return receipt
+
+
+def changing_routes(operator: Operator) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["change"], responses=_problems(_ANY_REQUEST | _A_CHANGE))
+
+    @router.post("/learners/{name}/pause")
+    def pause(name: str) -> Receipt:
+        """The learner blocks in `run.step`, stays live, and counts for no quorum."""
+        return _logged(operator.pause(name))
+
+    @router.post("/learners/{name}/resume")
+    def resume(name: str) -> Receipt:
+        """Lifts a pause or a quarantine. The learner catches up before it trains."""
+        return _logged(operator.resume(name))
+
+    @router.put("/learners/{name}/weight")
+    def weight(name: str, body: NewWeight) -> Receipt:
+        """Multiplies the learner's merge weight. At 0 it trains on, unmerged."""
+        return _logged(operator.weight(name, body.weight))
+
+    @router.patch("/settings")
+    def settings(body: Annotated[dict[str, Any], Body(min_length=1, examples=[{"quorum": 2}])]) -> Receipt:
+        """Changes settings, all at once or not at all. One that cannot change in a live run is refused by name."""
+        return _logged(operator.set(body))
+
+    @router.post("/stop")
+    def stop() -> Receipt:
+        """Ends the run after a last merge of the work that is still out."""
+        return _logged(operator.stop())
+
+    @router.post("/checkpoints")
+    def checkpoint(body: Named) -> Receipt:
+        """Pins the current version of all fragments. A name that is already pinned stays as it is."""
+        return _logged(operator.checkpoint(body.name))
+
+    @router.delete("/checkpoints/{name}")
+    def unpin(name: str) -> Receipt:
+        """Forgets a checkpoint, so that clean-up may delete its payloads."""
+        return _logged(operator.unpin(name))
+
+    @router.post("/rollback")
+    def rollback(body: Named) -> Receipt:
+        """Returns the run to a checkpoint. Live learners follow."""
+        return _logged(operator.rollback(body.name))
+
+    return router

@@ -1,0 +1,3 @@
+from farflung_services.cli.main import main
+
+main()

@@ -1,0 +1,122 @@
+"""The commands that read a run."""
+
+import time
+from contextlib import closing
+from datetime import datetime
+from json import dumps
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from farflung.core.errors import UnavailableError
+from farflung_services.cli.options import JsonOption, RedisOption, StoreOption, UnusedRedis
+from farflung_services.cli.output import note, say, size
+
+if TYPE_CHECKING:
+    from farflung_services.admin.observer import Observer
+
+_REFRESH_S = 1.0
+
+
+def status(
+    store: StoreOption = None,
+    redis: RedisOption = None,
+    json: JsonOption = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
+) -> None:
+    """Show whether the run is healthy, and if not, why."""
+    from farflung_services.admin.observer import Observer
+
+    with closing(Observer.open(store, redis)) as observer:
+        if watch:
+            _watch(observer, json)
+        else:
+            _show(observer, json)
+
+
+def _show(observer: "Observer", as_json: bool) -> None:
+    from rich.console import Console
+
+    from farflung_services.admin.status import build_status
+    from farflung_services.cli.views import status_view
+
+    found = build_status(observer.observe())
+    if not as_json:
+        Console().print(status_view(found))
+        return
+    print(found.model_dump_json(), flush=True)
+    for alert in found.warnings:
+        if alert.code == "bus_unreachable":
+            note(f"warning: {alert.message}")
+
+
+def _watch(observer: "Observer", as_json: bool) -> None:
+    """Outlasts an outage of the store, and meanwhile shows that in place of the last status."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from farflung_services.admin.status import build_status
+    from farflung_services.cli.views import status_view, text
+
+    console = Console()
+    if as_json or not console.is_terminal:
+        while True:
+            try:
+                _show(observer, as_json)
+            except UnavailableError as error:
+                note(f"warning: {error}")
+            time.sleep(_REFRESH_S)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            try:
+                live.update(status_view(build_status(observer.observe())), refresh=True)
+            except UnavailableError as error:
+                live.update(text(str(error), "bold red"), refresh=True)
+            time.sleep(_REFRESH_S)
+
+
+def _when(unix_s: float) -> str:
+    return f"{datetime.fromtimestamp(unix_s):%Y-%m-%d %H:%M:%S}"
+
+
+def history(
+    store: StoreOption = None,
+    redis: UnusedRedis = None,
+    json: JsonOption = False,
+    last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only each fragment's last N versions.")] = None,
+) -> None:
+    """List the commits, oldest first, one a line."""
+    from farflung.ledger.ledger import Ledger
+    from farflung.transport.store import QUICK
+    from farflung_services.admin.history import history as commits
+    from farflung_services.admin.models import Round
+
+    for entry in map(Round.of, commits(Ledger.open(store, QUICK), last)):
+        if json:
+            print(entry.model_dump_json())
+            continue
+        parts = [", ".join(f"{one.learner} {one.share:.0%}" for one in entry.merged) or entry.reason]
+        parts += [f"{one.learner} rejected as {one.reason}" for one in entry.rejected]
+        parts += [f"absent: {', '.join(entry.absent)}"] if entry.absent else []
+        place = f"fragment {entry.fragment} version {entry.version}"
+        say(f"{_when(entry.time)}  {place}  {entry.hash[:8]}  {size(entry.update_bytes)}  {'; '.join(parts)}")
+
+
+def audit(
+    store: StoreOption = None,
+    redis: UnusedRedis = None,
+    json: JsonOption = False,
+) -> None:
+    """List the admin actions, newest first, one a line."""
+    from farflung.ledger.ledger import Ledger
+    from farflung.transport.store import QUICK
+    from farflung_services.admin.models import AuditEntry
+
+    for entry in map(AuditEntry.of, Ledger.open(store, QUICK).audit()):
+        if json:
+            print(entry.model_dump_json())
+            continue
+        weight = "" if entry.weight is None else f"{entry.weight:g}"
+        settings = [f"{key}={dumps(value)}" for key, value in entry.settings.items()]
+        words = [entry.action, entry.name, weight, *settings, entry.reason and f"({entry.reason})"]
+        say(f"{_when(entry.time)}  {entry.author}  {' '.join(filter(None, words))}")

@@ -1,0 +1,32 @@
+"""The embedded bus: redis-server if it is on PATH, and otherwise fakeredis. Loopback only, and nothing on disk."""
+
+import shutil
+import socket
+import subprocess
+
+HOST = "127.0.0.1"
+
+
+def free_port(wanted: int = 0) -> int:
+    """Raises `OSError` if a wanted port is taken."""
+    with socket.create_server((HOST, wanted)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def kind() -> str:
+    return "redis-server" if shutil.which("redis-server") else "fakeredis"
+
+
+def serve(port: int) -> int:
+    if program := shutil.which("redis-server"):
+        options = ["--bind", HOST, "--port", str(port), "--save", "", "--dbfilename", f"farflung-unused-{port}.rdb"]
+        return subprocess.call([program, *options], stdin=subprocess.DEVNULL)
+    from fakeredis import TcpFakeServer
+
+    server = TcpFakeServer((HOST, port), bind_and_activate=False)
+    server.request_queue_size = 128
+    server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or pipelined replies stall for 40 ms
+    server.server_bind()
+    server.server_activate()
+    server.serve_forever()
+    return 0

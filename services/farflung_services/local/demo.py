@@ -1,0 +1,200 @@
+"""A whole run on this machine: real processes, a real store and bus, and a small GPT."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from farflung.core.control import Change, Checkpoint
+from farflung.core.errors import ConflictError, FarflungError, UnavailableError, UsageError
+from farflung.core.settings import Settings, parse_settings
+from farflung.core.wire import Frozen
+from farflung.ledger.ledger import Ledger
+from farflung.transport.store import QUICK
+from farflung.transport.urls import open_store
+from farflung_services.admin.models import LearnerStatus, Status
+from farflung_services.admin.status import build_status
+from farflung_services.local import bus
+from farflung_services.local.chaos import Chaos
+from farflung_services.local.stack import Stack, local_stack, require_bus
+
+if TYPE_CHECKING:
+    from farflung_services.recipes.catalog import Recipe
+
+TOKENS = 2_000_000
+FRAGMENTS = 4
+INITIAL = "initial"
+"""The checkpoint that holds the untrained model."""
+_LOOK_S = 0.25
+_EXIT_S = 90.0
+_PLACES = ("oslo", "lagos", "lima", "perth", "osaka", "denver", "mumbai", "nairobi")
+
+
+@dataclass(frozen=True)
+class Plan:
+    learners: int
+    data: Path | None
+    chaos: bool
+    settings: Mapping[str, Any]
+    store: str | None
+    redis: str | None
+    admin_port: int
+
+
+class Audience(Protocol):
+    def tell(self, news: str, alarming: bool = False) -> None: ...
+
+    def show(self, status: Status) -> None: ...
+
+
+class Result(Frozen):
+    initial_loss: float
+    final_loss: float
+    tokens: int
+    rounds: int
+    goodput: float | None
+    bytes_up: int
+    bytes_down: int
+    store: str
+    parameters: int
+    seconds: float
+    export: str
+    sample: str
+    killed: tuple[str, ...]
+
+
+def run_demo(plan: Plan, audience: Audience) -> Result:
+    started = time.monotonic()
+    settings = _settings(plan)
+    if plan.redis:
+        require_bus(plan.redis)
+    if plan.store:
+        open_store(plan.store, QUICK).exists("run")  # a wrong store is reported before torch loads
+    recipe = _load_recipe(plan.data)
+    ledger = _new_run(plan.store, settings) if plan.store else None
+    folder = _fresh_folder()
+    ledger = ledger or _new_run(str(folder), settings)
+    with local_stack(ledger, plan.redis, folder / "logs", plan.admin_port) as stack:
+        where = stack.observer.channel.bus.url if plan.redis and stack.observer.channel else f"embedded {bus.kind()}"
+        audience.tell(f"Store: {ledger.store.url}\nBus: {where}\nLogs: {stack.logs}\nDashboard: {stack.dashboard}")
+        chaos = _start(plan, stack, audience)
+        status, processes = _follow(stack, chaos, audience)
+    from farflung.ledger.export import export
+
+    export(ledger, file := folder / "model.safetensors")
+    before, after = (_published(recipe, ledger, checkpoint) for checkpoint in (INITIAL, None))
+    return Result(
+        initial_loss=recipe.evaluate(before)["loss"],
+        final_loss=recipe.evaluate(after)["loss"],
+        tokens=status.tokens,
+        rounds=status.rounds,
+        goodput=status.goodput,
+        bytes_up=sum(one.bytes_up or 0 for one in processes),
+        bytes_down=sum(one.bytes_down or 0 for one in processes),
+        store=ledger.store.url,
+        parameters=ledger.require_genesis().layout.parameters,
+        sample=recipe.sample(after),
+        seconds=time.monotonic() - started,
+        export=str(file),
+        killed=tuple(chaos.killed) if chaos else (),
+    )
+
+
+def _settings(plan: Plan) -> Settings:
+    defaults = {"fragments": FRAGMENTS, "start_learners": plan.learners, "total_tokens": TOKENS}
+    # So that a killed learner has a recent save to come back to.
+    settings = parse_settings(defaults | ({"save_every": 4} if plan.chaos else {}) | dict(plan.settings))
+    for key in ("quorum", "start_learners"):
+        if (needed := getattr(settings, key)) > plan.learners:
+            raise UsageError(f"{key} = {needed} can never be met by {plan.learners} learners; raise --learners")
+    if plan.chaos and (settings.total_tokens is None or settings.single_synchronizer):
+        raise UsageError("--chaos needs total_tokens to pace its faults, and a store that allows two synchronizers")
+    return settings
+
+
+def _load_recipe(data: Path | None) -> "Recipe":
+    import torch
+
+    from farflung_services.recipes.catalog import load_recipe
+
+    torch.set_num_threads(1)
+    return load_recipe("gpt", data)
+
+
+def _published(recipe: "Recipe", ledger: Ledger, checkpoint: str | None) -> Any:
+    import farflung
+
+    model = recipe.build_model()
+    farflung.load(model, store=ledger.store.url, checkpoint=checkpoint)
+    return model
+
+
+def _fresh_folder() -> Path:
+    for number in itertools.count(1):
+        folder = Path("farflung-demo" if number == 1 else f"farflung-demo-{number}").absolute()
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise FarflungError(f"cannot create {folder}: {error.strerror}; run this in a writable directory") from None
+        break
+    return folder
+
+
+def _new_run(store: str, settings: Settings) -> Ledger:
+    ledger = Ledger.create(open_store(store), settings)
+    if ledger.genesis() or ledger.control().end:
+        raise ConflictError(f"{ledger.store.url} already holds a run; give the demo an empty store")
+    return ledger
+
+
+def _start(plan: Plan, stack: Stack, audience: Audience) -> Chaos | None:
+    names = [f"sync-{number}" for number in range(1, 3 if plan.chaos else 2)]
+    synchronizers = [stack.spawn(name, "sync", "--name", name, threads=1) for name in names]
+    data = [f"--data={plan.data}"] if plan.data else []
+    learners = []
+    for index in range(plan.learners):
+        lap, place = divmod(index, len(_PLACES))
+        name = _PLACES[place] + (f"-{lap + 1}" if lap else "")
+        learners.append(stack.spawn(name, "train", "--name", name, "--device", "cpu", *data, threads=1))
+    audience.tell(f"Started {', '.join(child.name for child in stack.children)}; each is a process of its own")
+    if plan.chaos and not stack.bus:
+        audience.tell("The Redis that you gave is not the demo's to kill, so the chaos spares it")
+    return Chaos(learners, synchronizers, stack.bus) if plan.chaos else None
+
+
+def _follow(stack: Stack, chaos: Chaos | None, audience: Audience) -> tuple[Status, list[LearnerStatus]]:
+    """Until the run is over. Also returns the last word of each learner process, since a restart resets its counts."""
+    processes: dict[tuple[str, int], LearnerStatus] = {}
+    pinned, deadline = False, None
+    while True:
+        working = any(child.running for child in stack.children if child is not stack.bus)
+        try:
+            status = build_status(stack.observer.observe())
+        except UnavailableError as error:
+            audience.tell(str(error), alarming=True)
+            stack.check()
+            time.sleep(_LOOK_S)
+            continue
+        if status.fragments and not pinned:
+            pinned = _pin_initial(stack.observer.ledger, len(status.fragments))
+        processes |= {(one.name, one.incarnation): one for one in status.learners if one.incarnation}
+        audience.show(status)
+        if status.state == "finished":
+            deadline = deadline or time.monotonic() + _EXIT_S
+            if not working or time.monotonic() > deadline:
+                return status, list(processes.values())
+        else:
+            stack.check()
+            for news in chaos.advance(status.tokens / (status.total_tokens or 1), time.monotonic()) if chaos else ():
+                audience.tell(news, alarming=news.startswith("killed"))
+        time.sleep(_LOOK_S)
+
+
+def _pin_initial(ledger: Ledger, fragments: int) -> bool:
+    """Version 0 by name, since `checkpoint` would pin whatever is newest by now."""
+    start = Checkpoint(name=INITIAL, versions=(0,) * fragments, snapshots=(0,) * fragments, tokens=0)
+    return INITIAL in ledger.amend(Change(action="checkpoint", name=INITIAL, checkpoint=start), "demo").checkpoints
