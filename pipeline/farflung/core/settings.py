@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
@@ -154,7 +155,8 @@ def plain_text(data: bytes) -> bytes:
 
 
 def parse_toml(data: bytes, source: str) -> dict[str, Any]:
+    text = plain_text(data).decode(errors="replace")
     try:
-        return tomllib.loads(plain_text(data).decode(errors="replace"))
+        return tomllib.loads(re.sub(r"(?i)=[ \t]*(true|false)\b", lambda flag: flag[0].lower(), text))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f'{source} is not valid TOML: {error}; write lines such as merge = "mean"') from None

@@ -17,6 +17,8 @@ class Counter:
         self.epoch = 0
         self.total = 0
         self.counted: dict[str, tuple[int, int]] = {}
+        self._unrecorded: dict[str, int] = {}
+        """Each live learner's tokens that it has not yet seen in any tally."""
 
     def hear(self, progress: Progress) -> None:
         incarnation, tokens = self.counted.pop(progress.learner, (-1, 0))
@@ -25,6 +27,8 @@ class Counter:
         if progress.incarnation == incarnation:
             tokens = max(tokens, progress.tokens_recorded)
             self.total = min(MAX_TOTAL, self.total + max(0, progress.tokens - tokens))
+            if progress.tokens >= tokens:
+                self._unrecorded[progress.learner] = progress.tokens - progress.tokens_recorded
             tokens = max(tokens, progress.tokens)
         self.counted[progress.learner] = (incarnation, tokens)
 
@@ -33,16 +37,22 @@ class Counter:
         if other.epoch < self.epoch:
             return
         ahead = 0
+        if other.counted and other.epoch == self.epoch:  # a bare total does not say whom it leaves out
+            unheard = [name for name in self._unrecorded if other.counted.get(name, (-1, 0))[0] < self.counted[name][0]]
+            ahead = sum(self._unrecorded[name] for name in unheard)
         for name, theirs in other.counted.items():
             ours = self.counted.get(name, theirs)
             if ours[0] == theirs[0]:
                 ahead += max(0, ours[1] - theirs[1])
+            elif ours[0] < theirs[0]:
+                self._unrecorded.pop(name, None)
             self.counted[name] = max(ours, theirs)
         self.total = min(MAX_TOTAL, max(other.total + ahead, self.total if other.epoch == self.epoch else 0))
         self.epoch = other.epoch
 
     def tally(self, live: Collection[str]) -> Tally:
         """The count, forgetting all but the last few absent learners. One that returns says what was recorded."""
+        self._unrecorded = {name: tokens for name, tokens in self._unrecorded.items() if name in live}
         for name in [name for name in self.counted if name not in live][:-KEPT_ABSENT]:
             del self.counted[name]
         return Tally(epoch=self.epoch, total=self.total, counted=dict(self.counted))

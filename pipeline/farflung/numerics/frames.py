@@ -28,7 +28,9 @@ def size_limit(raw_bytes: int, tensors: int = 0) -> int:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
+    """A view of a contiguous tensor, and a copy of any other."""
+    flat = tensor.reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
 def _stretches(tensor: Tensor) -> Iterator[Tensor]:
@@ -98,6 +100,8 @@ class Reader:
         out.data[:] = data
 
     def tensor(self, out: Tensor) -> Tensor:
+        if out.numel() and as_bytes(out).data_ptr() != out.data_ptr():
+            return out.copy_(self.tensor(torch.empty(out.shape, dtype=out.dtype, device="cpu")))
         for stretch in _stretches(out):
             self.frame(stretch.numpy())
         return out

@@ -1,0 +1,176 @@
+"""Exported weights load into the tools that they are meant for."""
+
+import errno
+import json
+import os
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import nn
+
+from farflung.core import keys
+from farflung.core.errors import FarflungError, NotFoundError, UsageError
+from farflung.core.layout import TensorSpec, plan_layout
+from farflung.core.records import Bundle, Genesis, Part, Shaped
+from farflung.core.settings import Settings
+from farflung.ledger import bundles
+from farflung.ledger import export as exporting
+from farflung.ledger.export import export
+from farflung.ledger.ledger import Ledger
+from farflung.ledger.pins import pin
+from farflung.ledger.snapshots import Spooled
+from farflung.numerics.values import Values, dtype_name
+from farflung.transport.urls import open_store
+
+TOKEN = "0" * 8
+
+
+def role_of(tensor):
+    if isinstance(tensor, nn.Parameter):
+        return "trainable" if tensor.requires_grad else "frozen"
+    return "floating buffer" if tensor.is_floating_point() else "exact buffer"
+
+
+def published(folder, model, files=None):
+    """A run whose version 0 is `model`."""
+    ledger, names = Ledger.create(open_store(folder / "run"), Settings()), {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, []).append(name)
+    specs = [
+        TensorSpec(name=name, aliases=aliases, shape=t.shape, dtype=dtype_name(t.dtype), role=role_of(t))
+        for t, (name, *aliases) in names.items()
+    ]
+    flats, layout, hashes = [tensor.detach().reshape(-1) for tensor in names], plan_layout(specs, 3), []
+    for index, fragment in enumerate(layout.fragments):
+        values = Values(torch.zeros(fragment.numel), [flats[p.tensor][p.start : p.stop] for p in fragment.buffers])
+        for piece, span in fragment.spans():
+            values.parameters[span] = flats[piece.tensor][piece.start : piece.stop]
+        Spooled(values).upload(ledger, index, 0, TOKEN)
+        hashes.append(values.hash())
+    frozen = [index for index, spec in enumerate(specs) if spec.role == "frozen"]
+    shapes, parts = [Shaped(shape=specs[index].shape, dtype=specs[index].dtype) for index in frozen], []
+    for number, pieces in enumerate(bundles.plan_parts(shapes, 1 << 14)):
+        payload = bundles.encode_part([flats[frozen[p.tensor]][p.start : p.stop] for p in pieces])
+        parts.append(Part(stored=ledger.put(keys.initial(TOKEN, f"base-{number}"), payload), pieces=pieces))
+    identity = {"run": ledger.manifest.run, "token": TOKEN, "time": 0, "learner": "a", "files": files or {}}
+    base = Bundle(tensors=shapes, parts=parts)
+    ledger.write_once(keys.GENESIS, Genesis(**identity, layout=layout, hashes=hashes, base=base, fingerprints=()))
+    return ledger
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(30, 8), nn.BatchNorm1d(8), nn.Linear(8, 30), nn.Linear(3, 3).bfloat16())
+    model[2].weight = model[0].weight
+    model[3].requires_grad_(False)
+    model[1].num_batches_tracked.fill_(2**62 + 1)
+    model.register_buffer("mask", torch.tensor([True, False]))
+    model.register_buffer("empty", torch.zeros(0, 3))
+    return model
+
+
+@pytest.fixture
+def ledger(tmp_path, model):
+    return published(tmp_path, model)
+
+
+def test_a_file_holds_the_whole_state_dict_under_its_own_names(ledger, model, tmp_path):
+    path, ordinary = tmp_path / "new" / "weights.safetensors", tmp_path / "ordinary"
+    export(ledger, path)
+    torch.testing.assert_close(load_file(path), model.state_dict(), atol=0, rtol=0)
+    with safe_open(path, "pt") as file:
+        assert file.metadata() == {"format": "pt"}
+    ordinary.touch()
+    assert os.listdir(path.parent) == [path.name] and path.stat().st_mode == ordinary.stat().st_mode
+
+
+def test_a_checkpoint_is_exported_by_name(ledger, model, tmp_path):
+    with pytest.raises(NotFoundError, match="'good'"):
+        export(ledger, tmp_path / "out", "good")
+    assert not (tmp_path / "out").exists()
+    pin(ledger, "good", "test")
+    export(ledger, tmp_path / "out", "good")
+    assert load_file(tmp_path / "out" / "model.safetensors").keys() == model.state_dict().keys()
+
+
+def test_a_full_disk_leaves_the_existing_file_as_it_was(ledger, tmp_path, monkeypatch):
+    def fill_up(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    path = tmp_path / "weights.safetensors"
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(exporting, "save_file", fill_up)
+    with pytest.raises(FarflungError, match=r"weights\.safetensors: No space left"):
+        export(ledger, path)
+    assert path.read_bytes() == b"earlier" and sorted(os.listdir(tmp_path)) == ["run", path.name]
+
+
+def test_an_unwritable_path_is_named(ledger, tmp_path):
+    (tmp_path / "file").touch()
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("file/weights.safetensors", "pipe"):
+        with pytest.raises(FarflungError, match=f"cannot write .*{name}"):
+            export(ledger, tmp_path / name)
+
+
+def llama():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_hidden_layers=1, attention_bias=True, tie_word_embeddings=True)
+    )
+
+
+def test_a_hugging_face_folder_loads_with_its_weights_tied(tmp_path):
+    model = llama()
+    model.generation_config.max_length = 77
+    files = {f"{name}.json": getattr(model, name).to_json_string() for name in ("config", "generation_config")}
+    export(published(tmp_path, model, files), tmp_path / "out")
+    loaded = type(model).from_pretrained(tmp_path / "out", local_files_only=True)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight and loaded.generation_config.max_length == 77
+
+
+def adapted(folder, kind, **options):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(llama(), getattr(peft, kind)(task_type="CAUSAL_LM", **options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter)
+    config = json.dumps(model.peft_config["default"].to_dict(), default=sorted)
+    return model, published(folder, model, {"adapter_config.json": config, "config.json": "{}"})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LoraConfig", {}),
+        ("LoraConfig", {"use_dora": True, "bias": "all"}),
+        ("LoraConfig", {"modules_to_save": ["lm_head", "input_layernorm"]}),
+        ("LoraConfig", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("IA3Config", {}),
+        ("PromptTuningConfig", {"num_virtual_tokens": 3}),
+    ],
+    ids=str,
+)
+def test_an_adapter_folder_holds_what_peft_would_save(tmp_path, kind, options):
+    model, ledger = adapted(tmp_path, kind, **options)
+    export(ledger, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
+    ours, theirs = (load_file(tmp_path / folder / "adapter_model.safetensors") for folder in ("ours", "theirs"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert sorted(os.listdir(tmp_path / "ours")) == ["adapter_config.json", "adapter_model.safetensors"]
+    loaded, text = type(model).from_pretrained(llama(), tmp_path / "ours"), torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(loaded(text).logits, model.eval()(text).logits)
+
+
+def test_an_adapter_that_only_its_model_can_save_says_what_to_do(tmp_path):
+    _, ledger = adapted(tmp_path, "PromptEncoderConfig", num_virtual_tokens=3, encoder_hidden_size=8)
+    with pytest.raises(UsageError, match="save_pretrained"):
+        export(ledger, tmp_path / "out")
