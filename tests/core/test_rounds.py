@@ -129,6 +129,15 @@ def test_only_the_latest_contribution_on_a_base_is_merged():
     assert [entry.steps for entry in stage.next_merge().merged] == [21]
 
 
+def test_work_sent_unasked_on_top_of_an_answer_still_answers():
+    stage = Stage(quorum=2)
+    a, _ = stage.join("a"), stage.join("b", upload_s=0.5, fault="damaged")
+    stage.run(2.3)
+    stage.send(a)
+    stage.run(0.5)
+    assert stage.view().reason == "fragment 0 committed nothing: b was rejected as damaged"
+
+
 def test_a_contribution_that_the_store_did_not_yield_is_fetched_again():
     stage = Stage()
     stage.join("a", norm=None)

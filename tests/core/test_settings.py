@@ -57,6 +57,10 @@ def test_a_flag_in_a_file_may_have_any_letter_case(word):
     assert parse_settings(parse_toml(data, "run.toml")).single_synchronizer
 
 
+def test_no_break_spaces_pasted_from_a_web_page_are_spaces():
+    assert parse_toml("quorum\u00a0=\u00a02".encode(), "run.toml") == {"quorum": 2}
+
+
 def test_bad_syntax_names_its_place_and_the_form():
     with pytest.raises(UsageError, match=r"run\.toml is not valid TOML.*line 2"):
         parse_toml(b"quorum = 2\nmerge = mean\n", "run.toml")

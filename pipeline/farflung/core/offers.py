@@ -61,6 +61,14 @@ class Offers:
                 if offer.unchecked:
                     offer.fetch_at = now + REFETCH_S
 
+    def answering(self, call: int, called_at: float) -> set[str]:
+        """Work sent unasked since the call counts too, as it may have replaced an answer that will not come again."""
+        return {
+            learner
+            for learner, offer in self.latest.items()
+            if offer.notice.call == call or (not offer.notice.call and offer.arrived_at > called_at)
+        }
+
     def weighty(self, control: Control) -> Mapping[str, Offer]:
         """Those that carry weight and have shown no fault so far."""
         return {

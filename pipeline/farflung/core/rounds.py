@@ -190,9 +190,7 @@ class Round:
     def _gather(self, now: float) -> Iterator[Action]:
         roster, control = self._shared.roster, self._shared.control
         offers = self.offers.latest
-        self._missing = {
-            name for name in roster.working if name not in offers or offers[name].notice.call != self._call
-        }
+        self._missing = roster.working - self.offers.answering(self._call, self._called_at)
         verdict = self.offers.judge(control, self.head.sizes)
         unchecked = [offer for offer in offers.values() if offer.unchecked]
         all_in = not self._missing and not unchecked and not roster.unsure

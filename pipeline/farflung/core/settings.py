@@ -155,7 +155,7 @@ def plain_text(data: bytes) -> bytes:
 
 
 def parse_toml(data: bytes, source: str) -> dict[str, Any]:
-    text = plain_text(data).decode(errors="replace")
+    text = plain_text(data).decode(errors="replace").replace("\N{NO-BREAK SPACE}", " ")
     try:
         return tomllib.loads(re.sub(r"(?i)=[ \t]*(true|false)\b", lambda flag: flag[0].lower(), text))
     except tomllib.TOMLDecodeError as error:

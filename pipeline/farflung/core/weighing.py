@@ -60,5 +60,5 @@ def screen(sizes: Mapping[str, Size], recent: Sequence[Size]) -> Screening:
 
 
 def _typical(sizes: Sequence[Size]) -> Size:
-    _, norm, steps = median_high((norm / steps, norm, steps) for norm, steps in sizes)  # type: ignore[type-var]
+    _, norm, steps = median_high((norm / steps, norm, steps) for norm, steps in sizes)
     return norm, steps

@@ -37,7 +37,7 @@ class Codec(ABC):
     def squares(self, planes: Sequence[Tensor], scratch: Tensor) -> Tensor:
         """Each block's sum of squares, which is not finite if any of its values is not."""
         rows, scales = self.expand(planes, scratch)
-        norms = torch.linalg.vector_norm(rows, dim=1)
+        norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
         return (norms if scales is None else norms.mul_(scales.view(-1))).square_()
 
 
