@@ -32,7 +32,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, recency: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, attn_mask=recency)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        attended: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        x = x + attended
         transformed: Tensor = self.mlp(self.mlp_norm(x))
         return x + transformed
 
