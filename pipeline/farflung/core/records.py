@@ -173,5 +173,3 @@ class Save(Frozen):
     data_seed: Count
     states: tuple[bytes, ...]
     """The script's `state` objects and the optimizers' hyperparameters, for each rank."""
-    optimizer: str | None
-    """The key of the newest complete `OptimizerSave`."""
