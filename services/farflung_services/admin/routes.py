@@ -135,7 +135,7 @@ def changing_routes(operator: Operator) -> APIRouter:
         return _logged(operator.weight(name, body.weight))
 
     @router.patch("/settings")
-    def settings(body: Annotated[dict[str, Any], Body(min_length=1, examples=[{"quorum": 2}])]) -> Receipt:
+    def settings(body: Annotated[dict[str, Any], Body(min_length=1, examples=[{"grace": 5}])]) -> Receipt:
         """Changes settings, all at once or not at all. One that cannot change in a live run is refused by name."""
         return _logged(operator.set(body))
 
