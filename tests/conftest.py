@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from typing import TypeVar
 
 import pytest
@@ -99,6 +100,25 @@ def s3_relay(minio_server: MinioServer, s3_url: str, monkeypatch: pytest.MonkeyP
     with HttpRelay(minio_server) as relay:
         monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
         yield relay
+
+
+@pytest.fixture
+def make_cluster(tmp_path):
+    from support.cluster import Cluster
+
+    with ExitStack() as stack:
+        yield lambda store, redis: stack.enter_context(closing(Cluster(store, redis, tmp_path)))
+
+
+@pytest.fixture
+def cluster(redis_url, tmp_path, make_cluster):
+    """A run in a directory, on real Redis."""
+    return make_cluster(tmp_path / "run", redis_url)
+
+
+@pytest.fixture
+def s3_cluster(s3_url, redis_url, make_cluster):
+    return make_cluster(s3_url, redis_url)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
