@@ -13,6 +13,7 @@ from farflung_services.cli.views import learner_table, text
 from farflung_services.local.demo import Result
 
 _LINE_EVERY_S = 3.0
+_START_S = 30.0
 
 
 class Show:
@@ -39,7 +40,8 @@ class Show:
         share = f" ({min(1.0, status.tokens / status.total_tokens):.0%})" if status.total_tokens else ""
         line = f"{now - self._started:3.0f} s  {status.tokens:,} tokens{share}  {status.rounds} rounds"
         line += "" if status.loss is None else f"  loss {status.loss:.3f}"
-        reason = status.reason if status.rounds or status.state == "running" else "the processes are starting"
+        starting = status.state == "waiting" and not status.tokens and now - self._started < _START_S
+        reason = "the processes are starting" if starting else status.reason
         if self._live:
             bar = ProgressBar(total=status.total_tokens, completed=status.tokens, width=min(72, self._console.width))
             news = text(f"{status.state}: {reason}", "yellow" if status.state == "waiting" else "dim")
