@@ -205,7 +205,7 @@ def test_the_cost_of_a_status_does_not_grow_with_the_history(tmp_path: Path, mon
         requests.clear()
         seen = observer.observe()
         costs.append(dict(requests))
-        assert (seen.heads, len(seen.recent.commits)) == (run.heads, RECENT_ROUNDS)
+        assert (seen.heads, len(seen.recent.rounds())) == (run.heads, RECENT_ROUNDS)
     assert costs == [{"exists": 3, "get": 1}] * 2
 
 

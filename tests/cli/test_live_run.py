@@ -30,7 +30,7 @@ def test_a_run_from_init_to_export(tmp_path: Path, redis_url, monkeypatch):
             after = observer.ledger.control().position
 
             def committed() -> bool:
-                return any(c.control >= after and wanted(c) for c in observer.observe().recent.commits)
+                return any(c.control >= after and wanted(c) for c in observer.ledger.heads())
 
             wait_until(committed, f"a round {what}", 120)
 

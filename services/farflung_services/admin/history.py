@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from farflung.core.records import Commit
+from farflung.core.records import Commit, Tally
 from farflung.ledger.ledger import Ledger
-from farflung_services.admin.models import LastRejection, Tick, Timeline
+from farflung_services.admin.models import LastRejection, Round, Tick, Timeline
 
 RECENT_ROUNDS = 64
 _PACE_ROUNDS = 12
@@ -28,10 +28,14 @@ def history(ledger: Ledger, last: int | None = None) -> Iterator[Commit]:
 
 
 class Entry:
-    """One commit, reduced once to what every later status needs from it."""
+    """One commit, reduced once to what every later status needs from it.
+
+    Its contributions are kept as JSON: as objects, those of hundreds of learners make the garbage collector stall.
+    """
 
     def __init__(self, commit: Commit) -> None:
-        self.commit = commit
+        self.commit = commit.model_copy(update={"merged": (), "tally": Tally(total=commit.tally.total)})
+        self.json = Round.of(commit).model_dump_json()
         self.shares = {entry.learner: entry.share for entry in commit.merged}
         self.marks = (
             dict.fromkeys(commit.absent, "a")
@@ -45,7 +49,7 @@ class Recent:
 
     def __init__(self, chains: Sequence[Sequence[Entry]]) -> None:
         entries = list(heapq.merge(*chains, key=lambda entry: entry.commit.time))[-RECENT_ROUNDS:]
-        self.commits = [entry.commit for entry in entries]
+        self._entries, commits = entries, [entry.commit for entry in entries]
         self.marks = _marks(entries)
         merges = [entry.shares for entry in entries if entry.shares]
         self.shares = {
@@ -53,16 +57,20 @@ class Recent:
         }
         self.rejections = {
             entry.learner: LastRejection(fragment=commit.fragment, version=commit.version, reason=entry.reason)
-            for commit in self.commits
+            for commit in commits
             for entry in commit.rejected
         }
-        paced = [commit for commit in self.commits if commit.interval_steps and not commit.final][-_PACE_ROUNDS:]
+        paced = [commit for commit in commits if commit.interval_steps and not commit.final][-_PACE_ROUNDS:]
         self.paced_rounds = len(paced)
         self.effective_h = statistics.median(commit.interval_steps for commit in paced) if paced else None
         self.round_s = statistics.median(commit.round_s for commit in paced) if paced else None
 
+    def rounds(self, last: int = RECENT_ROUNDS) -> list[Round]:
+        return [Round.model_validate_json(entry.json) for entry in self._entries[-last:]]
+
     def timeline(self) -> Timeline:
-        ticks = (Tick(fragment=c.fragment, version=c.version, time=c.time, tokens=c.tally.total) for c in self.commits)
+        commits = (entry.commit for entry in self._entries)
+        ticks = (Tick(fragment=c.fragment, version=c.version, time=c.time, tokens=c.tally.total) for c in commits)
         return Timeline(rounds=tuple(ticks), marks=self.marks)
 
 

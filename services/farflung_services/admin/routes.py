@@ -86,7 +86,7 @@ def reading_routes(observer: Observer) -> APIRouter:
         if fragment is None:
             if before is not None:
                 raise UsageError("each fragment has its own versions, so `before` needs `fragment`")
-            return [Round.of(commit) for commit in observer.observe().recent.commits[-limit:]]
+            return observer.observe().recent.rounds(limit)
         if fragment >= len(ledger.require_genesis().hashes):
             raise NotFoundError(f"the run has no fragment {fragment}; /v1/status lists them")
         stop = ledger.head(fragment).version + 1

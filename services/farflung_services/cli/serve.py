@@ -1,5 +1,6 @@
 """The commands that stay up: a synchronizer, the admin service and a reference learner."""
 
+import gc
 import logging
 import os
 import signal
@@ -74,6 +75,7 @@ def admin(
         log.info("serving run %s at %s", observer.ledger.manifest.run, server.url)
         if tokens.generated:
             say(f"Dashboard: {tokens.address(server.url)}\nFARFLUNG_ADMIN_TOKEN={tokens.admin}")
+        gc.freeze()  # a full collection would walk every imported module, and hold up a request for 50 ms
         server.run()
 
 
