@@ -1,0 +1,29 @@
+import sys
+import traceback
+from collections import Counter
+
+import torch
+
+from simulation.world import World
+
+torch.set_num_threads(1)
+first, count = (int(argument) for argument in sys.argv[1:3])
+faults, failed, commits = Counter(), [], 0
+for seed in range(first, first + count):
+    world = World(seed)
+    try:
+        stored = world.run()
+        commits += world.commits
+    except Exception as error:
+        failed.append(seed)
+        stored = None
+        print(f"seed {seed} at {world.clock.now:.1f} s, {world.settings}: {error!r}", flush=True)
+        if count == 1:
+            traceback.print_exc()
+    faults += world.network.faults
+    if count == 1:
+        print(f"stored {stored}")
+    elif (seed - first) % 500 == 499:
+        print(f"{seed - first + 1} seeds", flush=True)
+print(f"{count} seeds, {commits} commits, {faults.total()} faults, failed seeds: {failed}\n{dict(faults)}")
+sys.exit(bool(failed))
