@@ -1,56 +1,36 @@
 """A byte-level GPT, small enough to learn something in seconds on one core."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from farflung_services.recipes.blocks import Block, initialise, mlp
 from farflung_services.recipes.corpus import load_corpus
 from farflung_services.recipes.recipe import Batch, Recipe, device_of, evaluating
 
 BYTE_VALUES = 256
 CONTEXT = 64
-ROWS = 8
-EVALUATED_ROWS = 512
+EVALUATED_BYTES = 1 << 15
 SAMPLE_BYTES = 320
 TEMPERATURE = 0.8
-
-
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.attention_norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
-        self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width, bias=False), nn.ReLU(), nn.Linear(4 * width, width, bias=False)
-        )
-
-    def forward(self, x: Tensor, recency: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(q, k, v, attn_mask=recency)
-        attended: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
-        x = x + attended
-        transformed: Tensor = self.mlp(self.mlp_norm(x))
-        return x + transformed
 
 
 class GPT(nn.Module):
     recency: Tensor
 
-    def __init__(self, width: int = 64, layers: int = 2, heads: int = 4) -> None:
+    def __init__(
+        self, width: int = 64, layers: int = 2, heads: int = 4, feed: Callable[[int], nn.Module] = mlp
+    ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(BYTE_VALUES, width)
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(width, heads, feed) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, BYTE_VALUES, bias=False)
         self.head.weight = self.embedding.weight
-        for parameter in self.parameters():
-            if parameter.dim() > 1:
-                nn.init.normal_(parameter, std=0.04)
+        initialise(self)
         # A causal mask with a penalty for distance (ALiBi). Learned positions would take most of a short run to learn.
         distance = torch.arange(CONTEXT).view(-1, 1) - torch.arange(CONTEXT)
         slopes = 2.0 ** (1 - 1.5 * torch.arange(heads).view(1, -1, 1, 1))
@@ -65,40 +45,47 @@ class GPT(nn.Module):
 
 
 class GPTRecipe(Recipe):
-    tokens_per_step = ROWS * CONTEXT
+    width = 64
+    rows = 8
+    context = CONTEXT
     learning_rate = 5e-3
 
     def __init__(self, data: Path | None = None) -> None:
         self.corpus = load_corpus(data)
+        self.tokens_per_step = self.rows * self.context
 
     def _model(self) -> nn.Module:
-        return GPT()
+        return GPT(self.width)
 
     def _draw(self, generator: torch.Generator) -> Batch:
-        windows = self.corpus.training.unfold(0, CONTEXT + 1, 1)
-        return _shifted(windows[torch.randint(len(windows), (ROWS,), generator=generator)])
+        windows = self.corpus.training.unfold(0, self.context + 1, 1)
+        return _shifted(windows[torch.randint(len(windows), (self.rows,), generator=generator)])
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        inputs, targets = (part.to(device_of(model)) for part in batch)
-        return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+        return _surprise(model, batch)
 
     def evaluate(self, model: nn.Module) -> dict[str, float]:
-        windows = self.corpus.held_out.unfold(0, CONTEXT + 1, CONTEXT)
-        windows = windows[:: -(-len(windows) // EVALUATED_ROWS)]
+        windows = self.corpus.held_out.unfold(0, self.context + 1, self.context)
+        windows = windows[:: -(-len(windows) * self.context // EVALUATED_BYTES)]
         with evaluating(model):
-            total = sum(self.loss(model, _shifted(rows)).item() * len(rows) for rows in windows.split(32))
+            total = sum(_surprise(model, _shifted(rows)).item() * len(rows) for rows in windows.split(32))
         return {"loss": total / len(windows)}
 
     def sample(self, model: nn.Module) -> str:
-        generator, text = torch.Generator().manual_seed(0), self.corpus.held_out[:CONTEXT].tolist()
+        generator, text = torch.Generator().manual_seed(0), self.corpus.held_out[: self.context].tolist()
         with evaluating(model):
             for _ in range(SAMPLE_BYTES):
-                logits = model(torch.tensor([text[-CONTEXT:]], device=device_of(model)))[0, -1].float().cpu()
+                logits = model(torch.tensor([text[-self.context :]], device=device_of(model)))[0, -1].float().cpu()
                 odds = (logits / TEMPERATURE).softmax(dim=0).nan_to_num(1.0)
                 text.append(int(torch.multinomial(odds, 1, generator=generator)))
-        made = bytes(text[CONTEXT:]).decode(errors="ignore").expandtabs(4)
+        made = bytes(text[self.context :]).decode(errors="ignore").expandtabs(4)
         return "".join(character for character in made if character.isprintable() or character == "\n")
 
 
 def _shifted(windows: Tensor) -> Batch:
     return windows[:, :-1].long(), windows[:, 1:].long()
+
+
+def _surprise(model: nn.Module, batch: Batch) -> Tensor:
+    inputs, targets = (part.to(device_of(model)) for part in batch)
+    return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
