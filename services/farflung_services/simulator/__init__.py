@@ -1,0 +1,1 @@
+"""Hardware failures at any scale, and what they cost each way of training."""
