@@ -60,7 +60,7 @@ def test_it_shows_the_run_and_follows_it(run, api, page):
     run.beat("eu-1", loss=1.5)
     run.lease({1: {"phase": "grace", "missing": ("us-2",), "grace_s": 4, "grace_left_s": 3.1}})
     expect(page.get_by_role("img", name="us-2: 2 merged, 1 late, 1 rejected, 1 absent")).to_be_visible()
-    expect(page.locator("#rounds")).to_contain_text("3.0 s of 4.0 s left")
+    expect(page.locator("#rounds")).to_contain_text("3.00 s of 4.00 s left")
     expect(page.locator("#rounds")).to_contain_text("missing: us-2")
     expect(page.get_by_role("row", name="us-2")).to_contain_text("rejected: not finite")
     expect(page.get_by_role("img", name="Training loss: from 2.5 to 2")).to_be_visible()

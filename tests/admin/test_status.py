@@ -111,6 +111,13 @@ def test_a_learner_that_is_always_late_is_named_until_it_keeps_up(run):
     assert warnings(run) == {}
 
 
+def test_a_learner_that_has_just_died_is_not_called_late(run):
+    run.join("dead")
+    for _ in range(8):
+        run.commit(0, ["eu-1", "us-2"], absent=("dead",))
+    assert warnings(run) == {}
+
+
 @pytest.mark.parametrize(("round_s", "warned"), [(5.0, True), (0.2, False)])
 def test_a_stretched_interval_blames_the_link_only_if_rounds_are_slow(run, round_s, warned):
     for _ in range(6):

@@ -95,6 +95,6 @@ def test_admin_logs_json_and_never_a_configured_token(run, tmp_path, monkeypatch
         with httpx.Client(headers={"Authorization": "Bearer hunter2"}, trust_env=False, timeout=60) as client:
             client.post(f"{url}/v1/learners/eu-1/pause?token=hunter2").raise_for_status()
         admin.process.terminate()
-        admin.process.wait()
+        assert admin.process.wait() == 0
     assert "admin action 2: eu-1 is paused" in [json.loads(line)["message"] for line in admin.output().splitlines()]
     assert "hunter2" not in admin.output()

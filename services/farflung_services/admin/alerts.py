@@ -10,6 +10,7 @@ from farflung_services.admin.observer import Observation
 _LATE_ROUNDS = 8
 _LATE_SHARE = 0.75
 _MIN_ROUNDS = 4
+_BEATING_S = 3.0
 _STRETCH = 1.25
 _LOST_NEWS_S = 600.0
 _NAMED = 5
@@ -96,9 +97,11 @@ def _absences(learners: list[LearnerStatus]) -> Iterator[Alert]:
 def _lateness(seen: Observation, learners: list[LearnerStatus]) -> Iterator[Alert]:
     late = []
     for one in learners:
-        marks = seen.recent.marks.get(one.name, "").replace(".", "")[-_LATE_ROUNDS:]
-        missed = marks.count("l") + marks.count("a")
-        if one.state == "active" and missed >= max(_MIN_ROUNDS, _LATE_SHARE * len(marks)):
+        marks = seen.recent.marks.get(one.name, "").replace(".", "")
+        # One that has just died also misses every round, but sends neither heartbeats nor late work.
+        answering = one.state == "active" and (one.heard_s_ago or 0) < _BEATING_S and marks.count("l") >= 2
+        last = marks[-_LATE_ROUNDS:]
+        if answering and last.count("l") + last.count("a") >= max(_MIN_ROUNDS, _LATE_SHARE * len(last)):
             late.append(one.name)
     if late:
         settings = seen.control.settings

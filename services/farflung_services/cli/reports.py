@@ -11,6 +11,7 @@ import typer
 from farflung.core.errors import UnavailableError
 from farflung_services.cli.options import JsonOption, RedisOption, StoreOption, UnusedRedis
 from farflung_services.cli.output import note, say, size
+from farflung_services.cli.upkeep import open_ledger
 
 if TYPE_CHECKING:
     from farflung_services.admin.observer import Observer
@@ -86,12 +87,10 @@ def history(
     last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only each fragment's last N versions.")] = None,
 ) -> None:
     """List the commits, oldest first, one a line."""
-    from farflung.ledger.ledger import Ledger
-    from farflung.transport.store import QUICK
     from farflung_services.admin.history import history as commits
     from farflung_services.admin.models import Round
 
-    for entry in map(Round.of, commits(Ledger.open(store, QUICK), last)):
+    for entry in map(Round.of, commits(open_ledger(store), last)):
         if json:
             print(entry.model_dump_json())
             continue
@@ -108,11 +107,9 @@ def audit(
     json: JsonOption = False,
 ) -> None:
     """List the admin actions, newest first, one a line."""
-    from farflung.ledger.ledger import Ledger
-    from farflung.transport.store import QUICK
     from farflung_services.admin.models import AuditEntry
 
-    for entry in map(AuditEntry.of, Ledger.open(store, QUICK).audit()):
+    for entry in map(AuditEntry.of, open_ledger(store).audit()):
         if json:
             print(entry.model_dump_json())
             continue

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from contextlib import ExitStack, closing
 from typing import Annotated
 
@@ -75,6 +76,7 @@ def admin(
         log.info("serving run %s at %s", observer.ledger.manifest.run, server.url)
         if tokens.generated:
             say(f"Dashboard: {tokens.address(server.url)}\nFARFLUNG_ADMIN_TOKEN={tokens.admin}")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on once it has drained
         gc.freeze()  # a full collection would walk every imported module, and hold up a request for 50 ms
         server.run()
 

@@ -1,5 +1,6 @@
 """The demo in a terminal: a live view on a screen, and a line now and then in a pipe."""
 
+import shlex
 import time
 from typing import Self
 
@@ -60,7 +61,7 @@ def summarize(result: Result, console: Console) -> None:
         "Bytes moved": f"{size(result.bytes_up)} up, {size(result.bytes_down)} down",
         "Survived": f"the loss of {', '.join(result.killed)}" if result.killed else "",
         "Exported": result.export,
-        "Look back": f"farflung history --store {result.store}",
+        "Look back": f"farflung history --store {shlex.quote(result.store)}",
     }
     console.print(text("\nA sample of what the model writes:\n", "bold"))
     console.print(text("\n".join(f"  | {line}" for line in result.sample.splitlines()) + "\n"), soft_wrap=True)

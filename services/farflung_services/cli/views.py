@@ -64,11 +64,17 @@ def _table(left: tuple[str, ...], **columns: list[Text]) -> Table:
     return table
 
 
+def _state(learner: LearnerStatus) -> Text:
+    if learner.state == "lost" and learner.heard_s_ago is None:
+        return text("not heard", "yellow")
+    return text(learner.state, _STYLES[learner.state])
+
+
 def learner_table(learners: tuple[LearnerStatus, ...]) -> RenderableType:
     table = _table(
         ("learner", "state", "region"),
         learner=[text(one.name) for one in learners],
-        state=[text(one.state, _STYLES[one.state]) for one in learners],
+        state=[_state(one) for one in learners],
         region=[text(one.region[:24].replace("\n", " ")) for one in learners],
         weight=[text(f"{one.weight:g}" if any(other.weight != 1 for other in learners) else "") for one in learners],
         steps=[text(figure(one.steps)) for one in learners],

@@ -1,12 +1,13 @@
 """Killing the demo's processes and bringing them back."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from farflung_services.local.processes import Child
 
 DOWN_S = 2.0
+REVIVALS = 3
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,17 @@ class Chaos:
         ]
         self._planned = deque(fault for fault in faults if fault.victims)
         self._restarts: dict[Child, float] = {}
+        self._revivals: Counter[Child] = Counter()
         self.killed: list[str] = []
+
+    def revive(self, child: Child, now: float) -> bool:
+        """A process that starts while the bus is down exits. Any supervisor would try it again, and so do we."""
+        if not self.killed or self._revivals[child] >= REVIVALS:
+            return False
+        self._revivals[child] += 1
+        child.kill()
+        self._restarts[child] = now + DOWN_S
+        return True
 
     def advance(self, progress: float, now: float) -> Iterator[str]:
         """Do what is due, and say what that was."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from farflung.core import keys
 from farflung.core.control import Change, Checkpoint
 from farflung.core.errors import ConflictError, FarflungError, UnavailableError, UsageError
 from farflung.core.settings import Settings, parse_settings
@@ -21,6 +22,8 @@ from farflung_services.local.chaos import Chaos
 from farflung_services.local.stack import Stack, local_stack, require_bus
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from farflung_services.recipes.catalog import Recipe
 
 TOKENS = 2_000_000
@@ -71,7 +74,7 @@ def run_demo(plan: Plan, audience: Audience) -> Result:
     if plan.redis:
         require_bus(plan.redis)
     if plan.store:
-        open_store(plan.store, QUICK).exists("run")  # a wrong store is reported before torch loads
+        open_store(plan.store, QUICK).exists(keys.MANIFEST)  # a wrong store is reported before torch loads
     recipe = _load_recipe(plan.data)
     ledger = _new_run(plan.store, settings) if plan.store else None
     folder = _fresh_folder()
@@ -104,8 +107,9 @@ def run_demo(plan: Plan, audience: Audience) -> Result:
 
 def _settings(plan: Plan) -> Settings:
     defaults = {"fragments": FRAGMENTS, "start_learners": plan.learners, "total_tokens": TOKENS}
-    # So that a killed learner has a recent save to come back to.
-    settings = parse_settings(defaults | ({"save_every": 4} if plan.chaos else {}) | dict(plan.settings))
+    if plan.chaos:  # so that a killed learner is soon missed, and has a recent save to come back to
+        defaults |= {"learner_timeout_s": 3, "save_every": 4}
+    settings = parse_settings(defaults | dict(plan.settings))
     for key in ("quorum", "start_learners"):
         if (needed := getattr(settings, key)) > plan.learners:
             raise UsageError(f"{key} = {needed} can never be met by {plan.learners} learners; raise --learners")
@@ -123,7 +127,7 @@ def _load_recipe(data: Path | None) -> "Recipe":
     return load_recipe("gpt", data)
 
 
-def _published(recipe: "Recipe", ledger: Ledger, checkpoint: str | None) -> Any:
+def _published(recipe: "Recipe", ledger: Ledger, checkpoint: str | None) -> "nn.Module":
     import farflung
 
     model = recipe.build_model()
@@ -154,12 +158,12 @@ def _new_run(store: str, settings: Settings) -> Ledger:
 def _start(plan: Plan, stack: Stack, audience: Audience) -> Chaos | None:
     names = [f"sync-{number}" for number in range(1, 3 if plan.chaos else 2)]
     synchronizers = [stack.spawn(name, "sync", "--name", name, threads=1) for name in names]
-    data = [f"--data={plan.data}"] if plan.data else []
+    options = ["--device=cpu", "--region=local", *([f"--data={plan.data}"] if plan.data else [])]
     learners = []
     for index in range(plan.learners):
         lap, place = divmod(index, len(_PLACES))
         name = _PLACES[place] + (f"-{lap + 1}" if lap else "")
-        learners.append(stack.spawn(name, "train", "--name", name, "--device", "cpu", *data, threads=1))
+        learners.append(stack.spawn(name, "train", "--name", name, *options, threads=1))
     audience.tell(f"Started {', '.join(child.name for child in stack.children)}; each is a process of its own")
     if plan.chaos and not stack.bus:
         audience.tell("The Redis that you gave is not the demo's to kill, so the chaos spares it")
@@ -169,14 +173,15 @@ def _start(plan: Plan, stack: Stack, audience: Audience) -> Chaos | None:
 def _follow(stack: Stack, chaos: Chaos | None, audience: Audience) -> tuple[Status, list[LearnerStatus]]:
     """Until the run is over. Also returns the last word of each learner process, since a restart resets its counts."""
     processes: dict[tuple[str, int], LearnerStatus] = {}
-    pinned, deadline = False, None
+    pinned, deadline, outage = False, None, ""
     while True:
         working = any(child.running for child in stack.children if child is not stack.bus)
         try:
             status = build_status(stack.observer.observe())
         except UnavailableError as error:
-            audience.tell(str(error), alarming=True)
-            stack.check()
+            if str(error) != outage:
+                audience.tell(outage := str(error), alarming=True)
+            _supervise(stack, chaos, audience)
             time.sleep(_LOOK_S)
             continue
         if status.fragments and not pinned:
@@ -188,10 +193,18 @@ def _follow(stack: Stack, chaos: Chaos | None, audience: Audience) -> tuple[Stat
             if not working or time.monotonic() > deadline:
                 return status, list(processes.values())
         else:
-            stack.check()
+            _supervise(stack, chaos, audience)
             for news in chaos.advance(status.tokens / (status.total_tokens or 1), time.monotonic()) if chaos else ():
                 audience.tell(news, alarming=news.startswith("killed"))
         time.sleep(_LOOK_S)
+
+
+def _supervise(stack: Stack, chaos: Chaos | None, audience: Audience) -> None:
+    for child in [child for child in stack.children if child.failed]:
+        if chaos and chaos.revive(child, time.monotonic()):
+            audience.tell(f"{child.name} exited, and will be started again; see {child.log}")
+        else:
+            child.check()
 
 
 def _pin_initial(ledger: Ledger, fragments: int) -> bool:

@@ -41,6 +41,10 @@ class Child:
     def running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
+    @property
+    def failed(self) -> bool:
+        return self._process is not None and bool(self._process.poll())
+
     def kill(self) -> None:
         process, self._process = self._process, None
         if process is None:

@@ -40,7 +40,7 @@ function showTiles(status) {
     ["Quorum", String(status.quorum), `${status.eligible ?? "–"} eligible`],
     ["Goodput", percent(status.goodput), `${percent(status.overwritten)} overwritten`],
     ["Effective H", count(status.effective_h), `set to ${status.settings.sync_every}`],
-    ["Rounds", count(status.rounds), heard ? `${moved("bytes_up")} up, ${moved("bytes_down")} down` : ""],
+    ["Rounds", count(status.rounds), heard ? `↑${moved("bytes_up")} ↓${moved("bytes_down")}` : ""],
     ["Synchronizers", heard ? String(status.synchronizers.length) : "–", listed(status.synchronizers.map((s) => s.name))],
   ];
   $("#tiles").replaceChildren(

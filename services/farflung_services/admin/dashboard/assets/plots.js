@@ -17,7 +17,7 @@ function throughputOf(rounds) {
 
 export function showPlots(status, timeline) {
   if (kept.run !== status.run) kept = { run: status.run, samples: throughputOf(timeline.rounds) };
-  if (status.state !== "finished") kept.samples.push([status.time, status.loss, status.tokens_per_s]);
+  if (status.tokens && status.state !== "finished") kept.samples.push([status.time, status.loss, status.tokens_per_s]);
   if (kept.samples.length > MAX_SAMPLES) kept.samples = kept.samples.filter((_, index) => index % 2 === 0);
   sessionStorage.series = JSON.stringify(kept);
   plot($("#loss"), "Training loss", 1, (value) => String(Number(value.toPrecision(3))), false);

@@ -51,7 +51,7 @@ function openRound(fragment) {
   const heading = html("p", {}, html("b", {}, `Fragment ${index}`), html("span", { class: "quiet" }, `v${version}`));
   heading.append(html("span", { class: `chip ${tone}` }, phase));
   if (left !== null) {
-    const label = `${left.toFixed(1)} s of ${grace.toFixed(1)} s left`;
+    const label = `${left.toFixed(2)} s of ${grace.toFixed(2)} s left`;
     heading.append(html("progress", { value: left, max: grace || 1, "aria-label": "Grace window" }), label);
   }
   const facts = [fragment.reason.replace(/^fragment \d+('s)? /, "")];
