@@ -38,7 +38,7 @@ def find_program(name: str) -> str:
     if found := shutil.which(name) or shutil.which(name, path=TOOLS):
         return found
     raise MissingServerError(
-        f"{name} is not installed; put it on PATH, or install micromamba or conda and run `make servers`"
+        f"{name} is not installed; put it on PATH, or install micromamba or conda and run `make tools`"
     )
 
 
@@ -48,9 +48,10 @@ class Server(ABC):
     program: str
     process: subprocess.Popen[bytes]
 
-    def __init__(self, *args: str, port: int | None = None) -> None:
-        self._path = find_program(self.program)
+    def __init__(self, *args: str, port: int | None = None, host: str = HOST) -> None:
+        self._path = self._find()
         self._args = args
+        self.host = host
         self.port = port or free_port()
         self.directory = Path(tempfile.gettempdir(), f"farflung-{self.program}-{secrets.token_hex(6)}")
 
@@ -93,6 +94,9 @@ class Server(ABC):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _find(self) -> str:
+        return find_program(self.program)
+
     def _environment(self) -> dict[str, str]:
         return dict(os.environ)
 
@@ -110,13 +114,13 @@ class RedisServer(Server):
 
     @property
     def url(self) -> str:
-        return f"redis://{HOST}:{self.port}"
+        return f"redis://{self.host}:{self.port}"
 
     def client(self, **options: Any) -> redis.Redis:
-        return redis.Redis(HOST, self.port, protocol=2, retry=Retry(NoBackoff(), 0), **options)
+        return redis.Redis(self.host, self.port, protocol=2, retry=Retry(NoBackoff(), 0), **options)
 
     def _arguments(self) -> list[str]:
-        return ["--bind", HOST, "--port", str(self.port), "--save", "", "--appendonly", "no"]
+        return ["--bind", self.host, "--port", str(self.port), "--save", "", "--appendonly", "no"]
 
     def _answers(self) -> bool:
         try:
@@ -131,14 +135,15 @@ class RedisServer(Server):
 class MinioServer(Server):
     program = "minio"
     bucket = "farflung-test"
+    authority: str | None = None
 
-    def __init__(self, *args: str, port: int | None = None) -> None:
-        super().__init__(*args, port=port)
+    def __init__(self, *args: str, port: int | None = None, host: str = HOST) -> None:
+        super().__init__(*args, port=port, host=host)
         self.access_key, self.secret_key = "farflung-test", secrets.token_hex(16)
 
     @property
     def endpoint(self) -> str:
-        return f"http://{HOST}:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     @property
     def env(self) -> dict[str, str]:
@@ -153,13 +158,13 @@ class MinioServer(Server):
     def client(self) -> Any:
         session = boto3.Session(self.access_key, self.secret_key, region_name="us-east-1")
         config = Config(retries={"total_max_attempts": 1}, max_pool_connections=32, proxies={})
-        return session.client("s3", endpoint_url=self.endpoint, config=config)
+        return session.client("s3", endpoint_url=self.endpoint, config=config, verify=self.authority)
 
     def new_store_url(self) -> str:
         return f"s3://{self.bucket}/{secrets.token_hex(6)}"
 
     def _arguments(self) -> list[str]:
-        return ["server", "data", "--quiet", "--address", f"{HOST}:{self.port}", "--certs-dir", "certs"]
+        return ["server", "data", "--quiet", "--address", f"{self.host}:{self.port}", "--certs-dir", "certs"]
 
     def _environment(self) -> dict[str, str]:
         return {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")} | {
@@ -171,7 +176,7 @@ class MinioServer(Server):
 
     def _answers(self) -> bool:
         try:
-            socket.create_connection((HOST, self.port), timeout=1).close()
+            socket.create_connection((self.host, self.port), timeout=1).close()
             self.client().create_bucket(Bucket=self.bucket)
         except ClientError as error:
             return bool(error.response["Error"]["Code"] == "BucketAlreadyOwnedByYou")

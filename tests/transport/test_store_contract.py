@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from farflung.core.errors import CorruptError, UnavailableError
-from farflung.transport.s3 import PART_BYTES
-from farflung.transport.store import MissingError, Store
+from farflung.transport.store import PART_BYTES, MissingError, Store
 from farflung.transport.urls import open_store
 
 KINDS: dict[str, Callable[[pytest.FixtureRequest], str]] = {
     "directory": lambda request: str(request.getfixturevalue("tmp_path") / "run"),
     "s3": lambda request: request.getfixturevalue("s3_url"),
+    "seaweedfs": lambda request: request.getfixturevalue("seaweed_url"),
+    "gcs": lambda request: request.getfixturevalue("gcs_url"),
 }
 
 
@@ -85,8 +86,8 @@ def test_create_never_replaces(store, rival):
     assert store.get("key", 100) == rival
 
 
-def test_a_race_of_many_writers_has_one_winner(store):
-    writers = 16
+def test_a_race_of_many_writers_has_one_winner(store, request):
+    writers, races = 16, 1 if "seaweedfs" in request.node.name else 5  # there, each race takes seconds
     barrier = threading.Barrier(writers)
 
     def write(key: str, writer: int) -> bool:
@@ -94,7 +95,7 @@ def test_a_race_of_many_writers_has_one_winner(store):
         return store.create(key, b"writer %02d" % writer)
 
     with ThreadPoolExecutor(writers) as pool:
-        for key in (f"races/{number}" for number in range(5)):
+        for key in (f"races/{number}" for number in range(races)):
             won = list(pool.map(write, [key] * writers, range(writers)))
             assert won.count(True) == 1
             assert store.get(key, 100) == b"writer %02d" % won.index(True)

@@ -8,14 +8,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import redis
+from redis.sentinel import MasterNotFoundError
 
-from farflung.core.errors import AccessError, UnavailableError
+from farflung.core.errors import AccessError, FarflungError, UnavailableError
 from farflung.transport.connections import connect
+from farflung.transport.tls import certificate_fault
 from farflung.transport.urls import redact
 
 STREAM_LENGTH = 2000
 _BATCH = 200
 _RECOVER_EVERY_S = 1.0
+_CLOCK_GOOD_FOR_S = 3.0
 _STAMP = struct.Struct("<d")
 
 Cursors = dict[str, bytes]
@@ -59,6 +62,8 @@ class RedisBus(Bus):
         self.client: Any = connect(url, timeout_s)
         self._longest_wait_s = timeout_s / 2  # a read that blocks past the socket's timeout would look like an outage
         self._recover_at = 0.0
+        self._clock: tuple[float, float] | None = None
+        """The bus's time when it last told it, and our own."""
 
     @contextmanager
     def translated(self) -> Iterator[None]:
@@ -75,13 +80,27 @@ class RedisBus(Bus):
                 "of version 7 or later with free memory, and the database number in FARFLUNG_REDIS"
             ) from None
         except (redis.RedisError, OSError) as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise AccessError(
-                    f"the TLS certificate of Redis at {self.url} is not trusted; add ?ssl_ca_certs=FILE to its URL"
-                ) from None
-            raise UnavailableError(
-                f"cannot reach Redis at {self.url} ({type(error).__name__}); check that it runs, and FARFLUNG_REDIS"
-            ) from None
+            self._clock = None  # the next server to answer may have another
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: Exception) -> FarflungError:
+        if fault := certificate_fault(str(error)):
+            remedy = fault.remedy or "add ?ssl_ca_certs=FILE to its URL"
+            return AccessError(f"the TLS certificate of Redis at {self.url} {fault.cause}; {remedy}")
+        if not isinstance(error, MasterNotFoundError):
+            return UnavailableError(
+                f"cannot reach Redis at {self.url} ({type(error).__name__}); check that it runs, and FARFLUNG_REDIS, "
+                "which starts with rediss:// if and only if the server speaks TLS"
+            )
+        if "AuthenticationError" in str(error) or "NoPermissionError" in str(error):
+            return AccessError(
+                f"the Sentinels at {self.url} refused us; check sentinel_username and sentinel_password in "
+                "FARFLUNG_REDIS"
+            )
+        return UnavailableError(
+            f"no Sentinel at {self.url} names a working primary; unless a failover is under way, check that they run, "
+            "and the name after sentinel= in FARFLUNG_REDIS"
+        )
 
     def send(self, stream: str, message: bytes) -> None:
         with self.translated():
@@ -119,8 +138,14 @@ class RedisBus(Bus):
         self._recover_at = time.monotonic() + _RECOVER_EVERY_S
 
     def post(self, board: str, name: str, message: bytes) -> None:
+        """Each post also reads the clock for the next, since a far learner's notices wait behind its round trips."""
         with self.translated():
-            self.client.hset(self._prefix + board, name, _STAMP.pack(_seconds(self.client.time())) + message)
+            clock = self._clock
+            if clock is None or time.monotonic() - clock[1] > _CLOCK_GOOD_FOR_S:
+                clock = (_seconds(self.client.time()), time.monotonic())
+            post = _STAMP.pack(clock[0] + time.monotonic() - clock[1]) + message
+            _, told = self.client.pipeline(transaction=False).hset(self._prefix + board, name, post).time().execute()
+            self._clock = (_seconds(told), time.monotonic())
 
     def board(self, board: str) -> dict[str, tuple[float, bytes]]:
         with self.translated():
@@ -135,6 +160,11 @@ class RedisBus(Bus):
         if names:
             with self.translated():
                 self.client.hdel(self._prefix + board, *names)
+
+    def forget(self, *names: str) -> None:
+        """Delete streams and boards."""
+        with self.translated():
+            self.client.delete(*(self._prefix + name for name in names))
 
     def close(self) -> None:
         self.client.connection_pool.disconnect(inuse_connections=False)

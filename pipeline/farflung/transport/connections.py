@@ -1,5 +1,13 @@
-"""A Redis client from a URL."""
+"""A Redis client from a URL.
 
+    redis://[user:password@]host:6379[/db]
+    rediss://host:6379?ssl_ca_certs=FILE                 TLS, with a private authority
+    redis://host1:26379,host2:26379?sentinel=PRIMARY     whichever server these Sentinels call PRIMARY
+
+The user and password are the primary's. The Sentinels' own are `sentinel_username` and `sentinel_password`.
+"""
+
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -7,28 +15,69 @@ import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
+from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from farflung.core.errors import UsageError
 
+SENTINEL_PORT = 26379
 _REPLY_SHAPE = {"protocol": 2, "decode_responses": False}
 """Fixed, whatever a URL that is shared with other programs asks for."""
+_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 def connect(url: str, timeout_s: float) -> redis.Redis:
-    options: dict[str, Any] = {
-        "retry": Retry(NoBackoff(), 0),
-        "socket_timeout": timeout_s,
-        "socket_connect_timeout": timeout_s,
-    }
     try:
-        parts = urlsplit(url)
-        if parts.scheme != "unix" and (not parts.hostname or "@" in parts.path + parts.fragment):
-            raise ValueError("no host, or a password that would be taken for one")
-        pool = redis.ConnectionPool(**options | parse_url(url) | _REPLY_SHAPE)
-        pool.connection_class(**pool.connection_kwargs)  # rejects unknown options
+        return redis.Redis.from_pool(_pool(url, timeout_s))
+    except UsageError:
+        raise
     except (ValueError, TypeError, redis.RedisError):
         raise UsageError(
             "the Redis URL is not valid; write redis://[user:password@]host:6379 or rediss://..., "
             "and percent-encode special characters in the password"
         ) from None
-    return redis.Redis.from_pool(pool)
+
+
+def _pool(url: str, timeout_s: float) -> redis.ConnectionPool:
+    parts = urlsplit(url)
+    hosts = parts.netloc.rpartition("@")[2].split(",")
+    if parts.scheme != "unix" and (not parts.hostname or "@" in parts.path + parts.fragment):
+        raise ValueError("no host, or a password that would be taken for one")
+    options: dict[str, Any] = {
+        "retry": Retry(NoBackoff(), 0),
+        "socket_timeout": timeout_s,
+        "socket_connect_timeout": timeout_s,
+    }
+    if parts.scheme == "rediss":
+        options["ssl_check_hostname"] = True  # older clients accept any certificate from the authority
+    first = parts.netloc.removesuffix(",".join(hosts)) + hosts[0]
+    options |= parse_url(url.replace(parts.netloc, first, 1)) | _REPLY_SHAPE
+    _check_tls(parts.scheme, options)
+    primary = options.pop("sentinel", None)
+    login = {key: options.pop(f"sentinel_{key}", None) for key in ("username", "password")} if primary else {}
+    pool = redis.ConnectionPool(**options)
+    pool.connection_class(**pool.connection_kwargs)  # rejects unknown options
+    if primary:
+        return _sentinel_pool(hosts, primary, login, options | {"ssl": parts.scheme == "rediss"})
+    if len(hosts) > 1:
+        raise UsageError("the Redis URL lists several hosts; if they are Sentinels, add ?sentinel=PRIMARY_NAME")
+    return pool
+
+
+def _check_tls(scheme: str, options: dict[str, Any]) -> None:
+    for name in _FILES:
+        if name in options and scheme != "rediss":
+            raise UsageError(f"the Redis URL has {name}, which needs TLS; start it with rediss://")
+        if name in options and not os.access(options[name], os.R_OK):
+            raise UsageError(f"cannot read the file that {name} names in the Redis URL; give the path of a PEM file")
+
+
+def _sentinel_pool(
+    hosts: list[str], primary: str, login: dict[str, str | None], options: dict[str, Any]
+) -> redis.ConnectionPool:
+    """Each new connection asks for the primary, and one to a server that has been demoted is dropped."""
+    addresses = [(part.hostname or "", part.port or SENTINEL_PORT) for part in (urlsplit(f"//{h}") for h in hosts)]
+    if not all(host for host, _ in addresses):
+        raise ValueError("an empty host")
+    options = {key: value for key, value in options.items() if key not in ("host", "port", "connection_class")}
+    sentinels = Sentinel(addresses, sentinel_kwargs=options | login | {"db": 0})
+    return SentinelConnectionPool(primary, sentinels, **options)

@@ -1,66 +1,51 @@
 """A store in an S3-compatible bucket."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
-import boto3
 from botocore import exceptions as boto
-from botocore.config import Config
-from botocore.handlers import add_expect_header
 from urllib3.exceptions import HTTPError
 
 from farflung.core.errors import AccessError, FarflungError, NotFoundError, UnavailableError, UsageError
-from farflung.transport.store import Entry, MissingError, Patience, Store, check_size
+from farflung.transport.s3_client import Clients
+from farflung.transport.store import PART_BYTES, Entry, MissingError, Patience, Store, check_size
+from farflung.transport.tls import certificate_fault
 from farflung.transport.urls import redact
 
 if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
     from mypy_boto3_s3.type_defs import CompletedPartTypeDef, MultipartUploadTypeDef
 
-PART_BYTES = 8 << 20
 MAX_PARTS = 10_000
-CONNECTIONS_PER_OBJECT = 4
 _PAGE = 1000
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
-_PASSING = {"RequestTimeout", "ExpiredToken", "IncompleteBody", "BadDigest", "NoSuchUpload", "PreconditionFailed"}
+_PASSING = {"RequestTimeout", "IncompleteBody", "BadDigest", "NoSuchUpload", "PreconditionFailed"}
 
 
 class S3Store(Store):
     def __init__(self, bucket: str, prefix: str, patience: Patience) -> None:
         super().__init__(f"s3://{bucket}/{prefix}".rstrip("/"), patience)
         self._bucket, self._prefix = bucket, f"{prefix}/" if prefix else ""
-        config = Config(
-            connect_timeout=patience.connect_s,
-            read_timeout=patience.read_s,
-            retries={"total_max_attempts": 1},  # ours also cover a 409, and a body that breaks off
-            max_pool_connections=64,
-            tcp_keepalive=True,
-            # The default sends chunked trailers over HTTPS, which several stores refuse.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        try:
-            session = boto3.Session(profile_name=os.environ.get("FARFLUNG_S3_PROFILE") or None)
-            self._s3 = session.client("s3", endpoint_url=os.environ.get("FARFLUNG_S3_ENDPOINT") or None, config=config)
-        except boto.InvalidRegionError:
-            raise UsageError("the S3 region is not valid; set AWS_DEFAULT_REGION like us-east-1") from None
-        except ValueError:
-            raise UsageError(
-                "the S3 endpoint is not a URL; set FARFLUNG_S3_ENDPOINT or AWS_ENDPOINT_URL like http://host:9000"
-            ) from None
-        except boto.BotoCoreError as error:
-            raise AccessError(f"{error}; check FARFLUNG_S3_PROFILE and the AWS_* variables") from None
-        self._s3.meta.events.unregister("before-call.s3", add_expect_header)  # it costs every write a round trip
-        self._endpoint = redact(self._s3.meta.endpoint_url)
+        self._clients = Clients(patience)
+        self.endpoint = redact(self._s3.meta.endpoint_url)
+
+    @property
+    def _s3(self) -> "S3Client":
+        return self._clients.current
 
     @contextmanager
     def _translated(self, key: str = "") -> Iterator[None]:
-        where = f"{self.url} at {self._endpoint}"
+        where = f"{self.url} at {self.endpoint}"
+        self._clients.refresh()
+        client = self._s3
         try:
             yield
         except boto.ClientError as error:
+            # The reply to a HEAD has no code that would tell expired credentials from a missing permission.
+            if _status(error)[0] in (400, 401, 403) and self._clients.replaced(client):
+                raise UnavailableError(f"the credentials for {where} have just been replaced; try again") from None
             raise self._refusal(*_status(error), key, where) from None
         except (boto.NoCredentialsError, boto.PartialCredentialsError):
             raise AccessError(
@@ -74,10 +59,8 @@ class S3Store(Store):
                     f"the credentials for {where} hold a line break; remove it from AWS_ACCESS_KEY_ID and "
                     "AWS_SESSION_TOKEN"
                 ) from None
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise AccessError(
-                    f"the TLS certificate of {where} is not trusted; point AWS_CA_BUNDLE at its authority's certificate"
-                ) from None
+            if isinstance(error, boto.SSLError) and (refusal := _tls_refusal(str(error), where)):
+                raise refusal from None
             raise UnavailableError(
                 f"cannot reach the store {where} ({type(error).__name__}); "
                 "check the network, and FARFLUNG_S3_ENDPOINT or AWS_ENDPOINT_URL"
@@ -85,9 +68,14 @@ class S3Store(Store):
 
     def _refusal(self, status: int, code: str, key: str, where: str) -> FarflungError:
         if code == "NoSuchBucket":
-            return NotFoundError(f"the bucket {self._bucket!r} does not exist at {self._endpoint}; create it first")
+            return NotFoundError(f"the bucket {self._bucket!r} does not exist at {self.endpoint}; create it first")
         if status == 404 and code != "NoSuchUpload":
             return MissingError(key)
+        if code == "ExpiredToken":
+            return UnavailableError(
+                f"the credentials for {where} have expired; use a role, a credential_process or a credentials file, "
+                "since those in AWS_* variables cannot be renewed"
+            )
         if code in _BAD_CREDENTIALS:
             return AccessError(
                 f"the credentials for {where} are wrong ({code}); check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -159,27 +147,6 @@ class S3Store(Store):
                 self._s3.abort_multipart_upload(**upload)
             raise
 
-    def _in_parallel(self, part: Callable[[int], None], starts: range) -> None:
-        """Daemon threads and not an executor, whose threads would hold up the exit of the process."""
-        errors: list[Exception] = []
-
-        def work(share: range) -> None:
-            try:
-                for start in share:
-                    if not errors:
-                        self._retry(lambda: part(start))  # noqa: B023
-            except Exception as error:
-                errors.append(error)
-
-        count = min(len(starts), CONNECTIONS_PER_OBJECT)
-        threads = [threading.Thread(target=work, args=(starts[n::count],), daemon=True) for n in range(count)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        if errors:
-            raise errors[0]
-
     def _create(self, key: str, data: bytes) -> bool:
         with self._translated(key):
             try:
@@ -236,6 +203,18 @@ class S3Store(Store):
     def _open_uploads(self, prefix: str) -> "list[MultipartUploadTypeDef]":
         pages = self._s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=prefix)
         return [item for page in pages for item in page.get("Uploads", ())]
+
+
+def _tls_refusal(message: str, where: str) -> AccessError | None:
+    """None for a connection that merely broke."""
+    if fault := certificate_fault(message):
+        remedy = fault.remedy or "point AWS_CA_BUNDLE at its authority's certificate"
+        return AccessError(f"the TLS certificate of {where} {fault.cause}; {remedy}")
+    if "No such file" in message or "NO_CERTIFICATE" in message:
+        return AccessError(f"cannot read the authority for {where}; point AWS_CA_BUNDLE at a PEM file")
+    if "WRONG_VERSION_NUMBER" in message:
+        return AccessError(f"{where} does not speak TLS; turn it on there, or start the endpoint with http://")
+    return None
 
 
 def _status(error: boto.ClientError) -> tuple[int, str]:

@@ -1,6 +1,7 @@
 """The interface of an object store, with the retries that every kind shares."""
 
 import io
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,6 +12,9 @@ from farflung.core.errors import CorruptError, NotFoundError, UnavailableError
 from farflung.transport.runtime import Runtime
 
 T = TypeVar("T")
+
+PART_BYTES = 8 << 20
+CONNECTIONS_PER_OBJECT = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,9 @@ def check_size(key: str, size: int, limit: int) -> None:
 
 class Store(ABC):
     """Keys are relative to the run. A kind of store implements single attempts, and raises Farflung's errors."""
+
+    endpoint = ""
+    """The URL of the service that holds it, without credentials. Empty for a local store."""
 
     def __init__(self, url: str, patience: Patience, runtime: Runtime | None = None) -> None:
         self.url, self.patience = url, patience
@@ -139,6 +146,27 @@ class Store(ABC):
             jitter = int(runtime.token()[:2], 16) / 255
             runtime.sleep(0.05 * 2**number * (0.5 + jitter / 2))
         return attempt()
+
+    def _in_parallel(self, part: Callable[[int], None], starts: range) -> None:
+        """Daemon threads and not an executor, whose threads would hold up the exit of the process."""
+        errors: list[Exception] = []
+
+        def work(share: range) -> None:
+            try:
+                for start in share:
+                    if not errors:
+                        self._retry(lambda: part(start))  # noqa: B023
+            except Exception as error:
+                errors.append(error)
+
+        count = min(len(starts), CONNECTIONS_PER_OBJECT)
+        threads = [threading.Thread(target=work, args=(starts[n::count],), daemon=True) for n in range(count)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        if errors:
+            raise errors[0]
 
     @abstractmethod
     def _download(self, key: str, file: IO[bytes], limit: int) -> None: ...

@@ -54,4 +54,11 @@ def open_store(url: str | os.PathLike[str] | None, patience: Patience | None = N
         from farflung.transport.s3 import S3Store
 
         return S3Store(bucket, prefix, patience)
-    raise UsageError(f"a store cannot be a {scheme}:// URL; give s3://bucket/prefix or a directory")
+    if scheme.lower() == "gs":
+        try:
+            from farflung.transport.gcs import GCSStore
+        except ImportError:
+            raise UsageError("a gs:// store needs Google's client; install Farflung with its [gcs] extra") from None
+
+        return GCSStore(bucket, prefix, patience)
+    raise UsageError(f"a store cannot be a {scheme}:// URL; give s3://bucket/prefix, gs://bucket/prefix or a directory")
