@@ -1,0 +1,32 @@
+"""How many tokens a trainer's batch holds."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from farflung.core.errors import UsageError
+
+TokenCounter = Callable[[Any], int | Tensor]
+
+
+def count_tokens(batch: Any) -> int | Tensor:
+    """Token ids that are not padding; for other data, such as images, examples. A tensor stays on its device."""
+    first = next(_tensors(batch), None)
+    if isinstance(batch, Mapping):
+        first, mask = batch.get("input_ids", first), batch.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.dim() == 2:
+            return mask.count_nonzero()
+    if not isinstance(first, Tensor):
+        raise UsageError(
+            f"cannot count the tokens in a {type(batch).__name__}; pass FarflungCallback(count_tokens=...)"
+        )
+    return len(first) if first.is_floating_point() or first.dim() > 2 else first.numel()
+
+
+def _tensors(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor) and batch.dim():
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors(item)
