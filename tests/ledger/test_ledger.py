@@ -239,3 +239,11 @@ def test_a_payload_damaged_in_transit_is_read_again_a_bounded_number_of_times(s3
     with pytest.raises(CorruptError, match="updates/x is damaged"):
         ledger.get(stored, 100)
     assert s3_relay.count("GET", "updates/x") == 2 * READS
+
+
+def test_a_format_number_damaged_in_transit_is_read_again(tmp_path, monkeypatch):
+    ledger = start(tmp_path)
+    whole = ledger.store.get(keys.GENESIS, 1 << 20)
+    replies = [whole, msgpack.packb(msgpack.unpackb(whole) | {"format": FORMAT + 4})]
+    monkeypatch.setattr(ledger.store, "get", lambda key, limit: replies.pop())
+    assert ledger.read(keys.GENESIS, Genesis).learner == "a"

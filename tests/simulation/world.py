@@ -72,7 +72,7 @@ class World:
         self.held = {}
         """Each version that a process has held, with the token of its record and the hash of the replica."""
         self.models = {}
-        self.acknowledged = []
+        self.operators, self.acknowledged = [], []
         self.ended = set()
 
     def _ledger(self, process, kind=MemoryStore, create=False):
@@ -94,6 +94,7 @@ class World:
             process.dead = True
 
         self.clock.start(process, run)
+        return process
 
     def _supervise(self):
         while True:
@@ -106,7 +107,7 @@ class World:
                 if self.network.fault(f"{name} outage", 0.02):
                     self.network.down_until[name] = self.clock.now + self.random.uniform(0.5, 4)
             if self.network.fault("admin action", 0.25):
-                self._launch("operator", self._operate)
+                self.operators.append(self._launch("operator", self._operate))
             self.clock.block(0.5)
 
     def _synchronize(self, process, ledger, channel):
@@ -180,7 +181,7 @@ class World:
 
         def recovered():
             self._restore_everyone()
-            heads = self.ledger.heads()
+            heads = all(operator.dead for operator in self.operators) and self.ledger.heads()
             return heads and all(
                 h.version > before.get(h.fragment, 0) and len(h.merged) == len(LEARNERS) for h in heads
             )

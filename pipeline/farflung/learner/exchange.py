@@ -134,7 +134,7 @@ class Exchange:
             lane.call = message
         else:
             lane.note_rejections(message.rejected)
-            lane.abandoned_call = message.call
+            lane.abandoned = message
             if lane.call and lane.call.call == message.call:
                 lane.call = None
         self.notify()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from farflung.core.layout import Fragment
-from farflung.core.messages import Call, Notice
+from farflung.core.messages import Abandoned, Call, Notice
 from farflung.core.records import Commit, Rejected
 from farflung.learner.devices import Wait, no_wait
 from farflung.numerics.changes import ChangeWriter, chunks, differs, new_scratch
@@ -54,7 +54,7 @@ class Lane:
         self.steps_at = self.tokens_at = 0
         """The learner's counts when it adopted that."""
         self.call: Call | None = None
-        self.abandoned_call = 0
+        self.abandoned: Abandoned | None = None
         self.sent: tuple[Contribution, ...] = ()
         """The last two on the adopted version, since a round may close on one while the next uploads."""
         self.notice: Notice | None = None
@@ -74,6 +74,12 @@ class Lane:
     @property
     def uploading(self) -> bool:
         return any(contribution.in_flight for contribution in self.sent)
+
+    @property
+    def abandoned_call(self) -> int:
+        """The last call on the adopted version that ended without a commit, or 0."""
+        abandoned = self.abandoned
+        return abandoned.call if abandoned and abandoned.base == self.adopted.version else 0
 
     @property
     def behind(self) -> bool:

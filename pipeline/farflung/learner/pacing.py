@@ -88,7 +88,8 @@ class Lockstep(Decoupled):
                 return False
             self._sent.add(lane.index)
             return True
-        if max(lane.commit.slot, lane.abandoned_call) < slot or (lane.behind and not self._mover.adopt([lane])):
+        # Any new version ends the wait, even one for an earlier slot, since it makes our contribution late.
+        if not (self._mover.adopt([lane]) if lane.behind else lane.abandoned_call >= slot):
             return False
         self._slots[lane.index] = max(lane.adopted.slot, lane.abandoned_call)
         # A learner that the run has passed by jumps to where the others are.

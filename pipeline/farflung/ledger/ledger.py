@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from farflung.core import keys
 from farflung.core.control import Amendment, Change, Control, amend
-from farflung.core.errors import ConflictError, CorruptError, NotFoundError, UnavailableError
+from farflung.core.errors import ConflictError, CorruptError, NewerFormatError, NotFoundError, UnavailableError
 from farflung.core.records import Claim, Commit, Genesis, Manifest, Stored
 from farflung.core.settings import Settings
 from farflung.core.wire import MAX_RECORD_BYTES, Frozen, digest, pack, unpack
@@ -25,7 +25,7 @@ AMEND_ATTEMPTS = 200
 def reread(key: str, read: Callable[[], T]) -> T:
     """Damage in transit passes, so read a few times before calling an object corrupt."""
     for _ in range(READS - 1):
-        with suppress(CorruptError):
+        with suppress(CorruptError, NewerFormatError):  # one flipped bit can raise a format number
             return read()
     try:
         return read()
