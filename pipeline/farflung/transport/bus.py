@@ -89,8 +89,8 @@ class RedisBus(Bus):
             return AccessError(f"the TLS certificate of Redis at {self.url} {fault.cause}; {remedy}")
         if not isinstance(error, MasterNotFoundError):
             return UnavailableError(
-                f"cannot reach Redis at {self.url} ({type(error).__name__}); check that it runs, and FARFLUNG_REDIS, "
-                "which starts with rediss:// if and only if the server speaks TLS"
+                f"cannot reach Redis at {self.url} ({type(error).__name__}); check that it runs, and FARFLUNG_REDIS "
+                "(rediss:// for TLS)"
             )
         if "AuthenticationError" in str(error) or "NoPermissionError" in str(error):
             return AccessError(

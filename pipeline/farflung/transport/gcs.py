@@ -119,6 +119,10 @@ class GCSStore(Store):
                 )
             except api.PreconditionFailed:
                 return False
+            except api.Forbidden as error:
+                if "storage.objects.delete" not in str(error):  # which only replacing an object needs
+                    raise
+                return False
         return True
 
     def _exists(self, key: str) -> bool:

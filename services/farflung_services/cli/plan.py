@@ -58,7 +58,7 @@ def _rows(found: Plan) -> list[tuple[str, str]]:
             f"{found.fragments}, each {size(found.contribution_bytes)} up, {size(found.update_bytes)} down",
         ),
         ("interval", f"{found.interval_s:,.1f} s, with the link busy for {found.link_load:.0%} of it"),
-        ("round trip", f"{found.round_trip_s:,.1f} s from call to adoption; the overlap is {found.overlap} steps"),
+        ("round trip", f"{found.round_trip_s:,.1f} s from call to adoption, or {found.overwritten:.0%} of it"),
         ("joining", f"up to {duration(found.join_s)}"),
         ("memory of a learner", f"{size(found.learner_memory_bytes)} on the host, beyond the script's own"),
         ("of all synchronizers", f"{size(found.synchronizer_memory_bytes)}, and {found.synchronizer_cores:.1f} cores"),

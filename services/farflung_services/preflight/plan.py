@@ -20,9 +20,15 @@ FIRST_WINDOW_BYTES = 14_600
 LARGEST_WINDOW_BYTES = 3 << 20
 MAX_LINK_LOAD = 0.5
 MAX_FRAGMENTS = 64
-NEARLY = 1.15
+TRANSFERS = 4
+"""Fragments that a learner moves at once in each direction."""
+ROUND_TRIPS = 4
+"""In a recommended interval. Two would just fit the overlap, but the steps taken during one are overwritten."""
+NEARLY = 1.5
 """More fragments mean more requests, so the fewest that come this near to the shortest interval are enough."""
 ADAM_BYTES = 8
+LEARNER_BASE_BYTES = 70e6
+"""Clients, threads and their buffers."""
 DAY_S = 86_400
 
 
@@ -80,6 +86,8 @@ class Plan:
     round_trip_s: float
     """From a call until that learner has adopted the result."""
     link_load: float
+    overwritten: float
+    """The share of that learner's steps which it takes between sending a fragment and adopting the result."""
     contribution_bytes: int
     update_bytes: int
     join_s: float
@@ -111,34 +119,37 @@ def _times_s(job: Job, settings: Settings, fragments: int) -> tuple[float, float
     return answer, answer + merge + adopt
 
 
-def _busy_s(job: Job, settings: Settings) -> float:
-    """The time in each interval for which the link's busier direction is full."""
-    return max(_sizes(job, settings, 1)) / job.link_bytes_per_s
+def _busy_s(job: Job, settings: Settings, fragments: int) -> float:
+    """The time in each interval for which the link's busier direction, or all the learner's transfers, are in use."""
+    size = max(_sizes(job, settings, fragments))
+    requests_s = job.rtt_ms / 1000 + job.transfer_s(size)  # an update's record is read first
+    return fragments * max(size / job.link_bytes_per_s, requests_s / TRANSFERS)
 
 
-def _shortest(job: Job, settings: Settings, fragments: int) -> int:
-    """A round trip fits in the default overlap of H/2, and leaves room on the link for saves and for catching up."""
-    overlap = math.ceil(_times_s(job, settings, fragments)[1] / job.step_s)
-    return max(2 * overlap, math.ceil(_busy_s(job, settings) / MAX_LINK_LOAD / job.step_s), fragments)
+def _interval_steps(job: Job, settings: Settings, fragments: int, round_trips: int) -> int:
+    """The shortest that holds so many round trips, and leaves room on the link for saves and for catching up."""
+    round_trip = math.ceil(_times_s(job, settings, fragments)[1] / job.step_s)
+    return max(round_trips * round_trip, math.ceil(_busy_s(job, settings, fragments) / MAX_LINK_LOAD / job.step_s))
 
 
-def _choose_fragments(job: Job, settings: Settings, enough: int) -> int:
+def _choose_fragments(job: Job, settings: Settings) -> int:
     fewest = default_fragments(job.parameters)
-    shortest = {count: _shortest(job, settings, count) for count in range(fewest, max(fewest, MAX_FRAGMENTS) + 1)}
-    reachable = max(enough, NEARLY * min(shortest.values()))
-    return next(count for count, steps in shortest.items() if steps <= reachable)
+    counts = range(fewest, max(fewest, MAX_FRAGMENTS) + 1)
+    intervals = {count: _interval_steps(job, settings, count, ROUND_TRIPS) for count in counts}
+    enough = max(settings.sync_every, NEARLY * min(intervals.values()))
+    return next(count for count, steps in intervals.items() if steps <= enough)
 
 
 def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Plan:
     """`sync_every` is raised as far as the link needs, unless `fixed_interval`. `fragments` is chosen if unset."""
     if settings.mode != "decoupled":
         raise UsageError("a plan is for decoupled mode, in which learners train during a round; leave mode out")
-    fragments = settings.fragments or _choose_fragments(job, settings, settings.sync_every)
-    shortest = _shortest(job, settings, fragments)
-    sync_every = settings.sync_every if fixed_interval else max(settings.sync_every, shortest)
+    fragments = settings.fragments or _choose_fragments(job, settings)
+    shortest, recommended = (_interval_steps(job, settings, fragments, trips) for trips in (2, ROUND_TRIPS))
+    sync_every = settings.sync_every if fixed_interval else max(settings.sync_every, recommended)
     overlap = sync_every // 2 if settings.overlap is None else settings.overlap
     (up, down), (answer_s, round_trip_s) = _sizes(job, settings, fragments), _times_s(job, settings, fragments)
-    busy_s = _busy_s(job, settings)
+    busy_s = _busy_s(job, settings, fragments)
     interval_s = max(sync_every * job.step_s, round_trip_s, busy_s)
     intervals, values = job.learners * DAY_S / interval_s, job.parameters / fragments
     save = ADAM_BYTES * job.parameters if settings.save_every else 0
@@ -151,16 +162,19 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         fragments=fragments,
         overlap=overlap,
         shortest_sync_every=shortest,
-        hidden=sync_every >= shortest and round_trip_s <= overlap * job.step_s,
+        hidden=sync_every >= shortest and round_trip_s <= overlap * job.step_s * (1 + 1e-9),
         interval_s=interval_s,
         answer_s=answer_s,
         round_trip_s=round_trip_s,
         link_load=busy_s / interval_s,
+        overwritten=round_trip_s / interval_s,
         contribution_bytes=round(up),
         update_bytes=round(down),
         join_s=(4 * job.parameters + settings.snapshot_every * down * fragments + save) / job.link_bytes_per_s,
         # The published copy and the error feedback; two captures; the feedback and payloads of rounds in flight.
-        learner_memory_bytes=round(6 * job.parameters + 4 * values * min(2, fragments) + in_flight * (2 * values + up)),
+        learner_memory_bytes=round(
+            LEARNER_BASE_BYTES + 6 * job.parameters + 4 * values * min(2, fragments) + in_flight * (2 * values + up)
+        ),
         # Parameters, momentum and residual; the sum and the held contributions of each open round.
         synchronizer_memory_bytes=round(
             12 * job.parameters + in_flight * (4 * values + min(job.learners * up, 4 * values))
