@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from farflung.core.errors import FarflungError, UsageError
-from farflung_services.cli import local, reports, serve, steer, upkeep
+from farflung_services.cli import doctor, local, plan, reports, serve, simulate, steer, upkeep
 from farflung_services.cli.output import report_failure, say
 
 app = typer.Typer(
@@ -53,6 +53,9 @@ app.command()(steer.rollback)
 app.command()(upkeep.export)
 app.command()(upkeep.verify)
 app.command()(upkeep.gc)
+app.command()(doctor.doctor)
+app.command()(plan.plan)
+app.command()(simulate.simulate)
 
 
 def main() -> None:
