@@ -1,0 +1,1 @@
+"""Learners in three regions, behind real limits on bandwidth and delay: `python -m benchmarks.wan`."""
