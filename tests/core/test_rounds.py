@@ -103,6 +103,17 @@ def test_a_frozen_learner_delays_no_round_beyond_the_cap_and_is_then_forgotten()
     assert names(stage.next_merge()) == ["a", "b", "c"]
 
 
+def test_no_round_waits_for_a_learner_that_is_live_but_has_stopped_stepping():
+    stage = Stage()
+    stage.join("a")
+    evaluating = stage.join("b")
+    stage.run(5)
+    evaluating.step_s, evaluating.next_step_at, since = 30.0, 1000.0, stage.now
+    stage.run(10)
+    merges = [action for at, action in stage.log if at > since and isinstance(action, e.Merge)]
+    assert len(merges) >= 4 and all(merge.absent == ("b",) and merge.round_s < 1 for merge in merges)
+
+
 def test_a_slow_learner_takes_over_the_pace_from_one_that_dies():
     stage = Stage()
     fast, _ = stage.join("fast"), stage.join("slow", step_s=0.2)

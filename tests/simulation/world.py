@@ -13,6 +13,7 @@ from farflung.core.errors import ConflictError, FarflungError, UnavailableError
 from farflung.core.messages import Amended
 from farflung.core.settings import parse_settings
 from farflung.core.wire import digest
+from farflung.learner import exchange
 from farflung.learner.body import Body
 from farflung.learner.crew import Crew
 from farflung.learner.joining import Joiner
@@ -224,7 +225,8 @@ class World:
             with (
                 mock.patch.multiple(loggers[0], **quiet),
                 mock.patch.multiple(loggers[1], **quiet),
-                mock.patch.object(service, "TICK_S", 0.1),
+                mock.patch.multiple(service, TICK_S=0.2, RENEW_S=0.5),  # fewer idle turns, which are most of the cost
+                mock.patch.object(exchange, "BEATS_PER_INTERVAL", 4),
             ):
                 self.clock.start(Process(self.clock, "supervisor"), self._supervise)
                 self.network.severity = self.random.choice([0.0, 0.0, 0.3])

@@ -129,6 +129,9 @@ class Cluster:
         self._runs.append(run)
         return run
 
+    def forget_runs(self, but):
+        self._runs = [but]
+
     def spawn(self, name, *arguments, **environment):
         """A Python process that finds the run through its environment."""
         variables = {"FARFLUNG_STORE": self.store, "FARFLUNG_REDIS": self.redis, "FARFLUNG_LEARNER": name}

@@ -45,8 +45,10 @@ class Grace:
             return settings.grace
         cap = max(MIN_CAP_S, settings.sync_every * roster.step_s)
         slack = settings.overlap_steps * roster.step_s - (self._quorum_s + self._sync_s)
-        window = max(MIN_WINDOW_S, GAMMA * slack)
-        for name in missing:
+        # A learner that has stopped stepping, for an evaluation perhaps, is not waited for.
+        stepping = [name for name in missing if roster.members[name].progress.step_s <= cap]
+        window = max(MIN_WINDOW_S, GAMMA * slack if stepping else 0.0)
+        for name in stepping:
             samples = list(self._answers_s.get(name, ()))
             if name in self._silences_s:
                 samples.append(self._silences_s[name])

@@ -57,6 +57,7 @@ class Exchange:
         meanwhile = "Training goes on, and merges when that is mended"
         self._store, self._bus = Outage(log, "the store", meanwhile), Outage(log, "Redis", meanwhile)
         self._synchronizer = Outage(log, "a synchronizer", meanwhile)
+        self.count(Tally(epoch=self.control.epoch, total=self.control.tokens))
         for _, lease in leases:
             self.count(lease.tally)
         self.downloads = Downloads(ledger, self.accounts, pinned, self._downloaded, self.failed)
@@ -210,7 +211,8 @@ class Exchange:
         return POLL_S
 
     def _follow(self, control: Control) -> None:
-        self.count(Tally(epoch=control.epoch, total=control.tokens))
+        if control.epoch > self.control.epoch:
+            self.count(Tally(epoch=control.epoch, total=control.tokens))
         if control.position > self.control.position:
             self.control = control
             self.notify()
