@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from farflung.core.errors import CorruptError
-from farflung.numerics.codecs import CHUNK, CODECS, add_rows
+from farflung.numerics.codecs import CHUNK, CODECS
 from farflung.numerics.frames import Reader, Writer
 from farflung.numerics.values import Shape, Values
 
@@ -76,6 +76,11 @@ class ChangeReader:
     def expand(self, numel: int, scratch: Tensor) -> tuple[Tensor, Tensor | None]:
         return self.codec.expand([plane.to(scratch.device) for plane in self.planes(numel)], scratch[:numel])
 
+    def add(self, target: Tensor, scratch: Tensor, factors: Tensor | None = None) -> None:
+        """Add the next chunk to `target`."""
+        planes = self.planes(len(scratch))
+        self.codec.add(planes if target.is_cpu else [p.to(target.device) for p in planes], target, scratch, factors)
+
     def buffers(self) -> dict[int, Tensor]:
         found = {}
         for index in self._listed:
@@ -89,7 +94,7 @@ def apply(payload: bytes, shape: Shape, values: Values) -> None:
     """Add an update to a replica, in place."""
     reader, scratch = ChangeReader(payload, shape), new_scratch(shape.numel, values.parameters.device)
     for span in chunks(shape.numel):
-        add_rows(values.parameters[span], *reader.expand(span.stop - span.start, scratch))
+        reader.add(values.parameters[span], scratch[: span.stop - span.start])
     values.buffers = with_changed(values.buffers, reader.buffers())
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from farflung.core.layout import BLOCK
+from farflung.numerics import kernels
 
 CHUNK = 1 << 17
 """Values coded together: 512 KiB in fp32, so that a chunk and its scratch space stay in a core's cache."""
@@ -39,6 +40,18 @@ class Codec(ABC):
         rows, scales = self.expand(planes, scratch)
         norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
         return (norms if scales is None else norms.mul_(scales.view(-1))).square_()
+
+    def add(
+        self, planes: Sequence[Tensor], target: Tensor, scratch: Tensor, factors: Tensor | None = None, sign: int = 1
+    ) -> None:
+        """Add the chunk to `target` or subtract it, each block times its factor, which is not negative."""
+        rows, scales = self.expand(planes, scratch)
+        if factors is not None and scales is None:
+            rows.mul_(factors)
+        elif factors is not None and scales is not None:
+            # Cut to 16 significant bits, the factor's product with an 8-bit code is exact.
+            torch.threshold_(scales.mul_(factors), TINY / 256, 0.0).view(torch.int32).bitwise_and_(-256)
+        add_rows(target, rows, scales, sign)
 
 
 class Floats(Codec):
@@ -117,11 +130,45 @@ class Integers(Codec):
         return scratch.view(-1, BLOCK), torch.threshold_(scales, TINY, 0.0).mul_(2.0 ** (self._bits - 8))
 
 
+class Int4(Integers):
+    """The default codec, and so the one that has compiled kernels for the CPU."""
+
+    def __init__(self) -> None:
+        super().__init__(4)
+
+    def _fits(self, values: Tensor, planes: Sequence[Tensor]) -> bool:
+        """The kernels trust their arguments."""
+        numel = values.numel()
+        whole = values.dtype == torch.float32 and numel % BLOCK == 0
+        return whole and tuple(plane.nbytes for plane in planes) == self.sizes(numel)
+
+    def encode(self, values: Tensor, scratch: Tensor) -> tuple[Tensor, ...]:
+        planes = tuple(torch.empty(size, dtype=torch.uint8, device="cpu") for size in self.sizes(len(values)))
+        if self._fits(values, planes) and kernels.run("encode", values, len(values), *planes):
+            return planes
+        return super().encode(values, scratch)
+
+    def squares(self, planes: Sequence[Tensor], scratch: Tensor) -> Tensor:
+        numel = scratch.numel()
+        out = scratch.new_empty(numel // BLOCK)
+        if self._fits(scratch, planes) and kernels.run("squares", out, numel, *planes):
+            return out
+        return super().squares(planes, scratch)
+
+    def add(
+        self, planes: Sequence[Tensor], target: Tensor, scratch: Tensor, factors: Tensor | None = None, sign: int = 1
+    ) -> None:
+        numel = target.numel()
+        fits = self._fits(target, planes) and (factors is None or factors.nbytes * BLOCK == 4 * numel)
+        if not (fits and kernels.run("add", target, numel, *planes, factors, sign)):
+            super().add(planes, target, scratch, factors, sign)
+
+
 CODECS: dict[str, Codec] = {
     "fp32": Floats(torch.float32),
     "bf16": Floats(torch.bfloat16),
     "int8": Integers(8),
-    "int4": Integers(4),
+    "int4": Int4(),
     "int2": Integers(2),
 }
 

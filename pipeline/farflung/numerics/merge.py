@@ -12,7 +12,6 @@ from torch import Tensor
 
 from farflung.core.layout import BLOCK
 from farflung.numerics.changes import ChangeReader, chunks, differs, new_scratch
-from farflung.numerics.codecs import TINY
 from farflung.numerics.values import Shape
 
 NEGLIGIBLE = 0.01
@@ -96,17 +95,12 @@ def accumulate(
     for group in _groups(sources):
         readers = [(ChangeReader(sources[n].read(), shape), shape.per_block(coefficients[n])) for n in group]
         for span in chunks(shape.numel):
-            target, blocks = total[span].view(-1, BLOCK), slice(span.start // BLOCK, span.stop // BLOCK)
+            target, blocks = total[span], slice(span.start // BLOCK, span.stop // BLOCK)
+            room = scratch[: len(target)]
             if group.start == 0:
                 target.zero_()
             for reader, factors in readers:
-                rows, scales = reader.expand(span.stop - span.start, scratch)
-                if scales is None:
-                    target.add_(rows.mul_(factors[blocks]))
-                else:
-                    # Cut to 16 significant bits, the factor's product with an 8-bit code is exact.
-                    torch.threshold_(scales.mul_(factors[blocks]), TINY / 256, 0.0).view(torch.int32).bitwise_and_(-256)
-                    target.addcmul_(rows, scales)
+                reader.add(target, room, factors[blocks])
         for number, (reader, _) in zip(group, readers, strict=True):
             buffers.add(reader.buffers(), sources[number].share)
     return total, buffers.changed()
