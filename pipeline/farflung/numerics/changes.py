@@ -8,7 +8,7 @@ from torch import Tensor
 
 from farflung.core.errors import CorruptError
 from farflung.numerics.codecs import CHUNK, CODECS
-from farflung.numerics.frames import Reader, Writer
+from farflung.numerics.frames import Playback, Reader, Tape, Writer
 from farflung.numerics.values import Shape, Values
 
 
@@ -50,8 +50,9 @@ def encode(change: Tensor, codec: str, buffers: Mapping[int, Tensor] | None = No
 class ChangeReader:
     """Reads each chunk in turn, and then the buffers."""
 
-    def __init__(self, payload: bytes, shape: Shape) -> None:
-        self._reader, self._shape = Reader(io.BytesIO(payload), "change"), shape
+    def __init__(self, payload: bytes | Tape, shape: Shape, record: Tape | None = None) -> None:
+        self._reader = Playback(payload) if isinstance(payload, Tape) else Reader(io.BytesIO(payload), "change", record)
+        self._shape = shape
         codec, numel, listed = (self._reader.header.get(key) for key in ("codec", "numel", "buffers"))
         if not isinstance(codec, str) or codec not in CODECS:
             raise CorruptError("its codec is unknown")

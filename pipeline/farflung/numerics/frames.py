@@ -5,6 +5,7 @@ The reader is told each frame's size by the layout, and never takes one from the
 
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import msgpack
@@ -63,9 +64,17 @@ class Writer:
             self.frame(stretch, compress)
 
 
+@dataclass
+class Tape:
+    """A payload's frames as they decompressed, for a second reading at no cost."""
+
+    header: dict[str, Any] = field(default_factory=dict)
+    frames: list[bytes] = field(default_factory=list)
+
+
 class Reader:
-    def __init__(self, file: IO[bytes], kind: str) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], kind: str, record: Tape | None = None) -> None:
+        self._file, self._record = file, record
         self._decompressor = zstandard.ZstdDecompressor()
         if file.read(len(MAGIC)) != MAGIC:
             raise CorruptError("it is not a Farflung payload")
@@ -73,6 +82,8 @@ class Reader:
         check_format(self.header.get("format"))
         if self.header.get("kind") != kind:
             raise CorruptError(f"it is not of the kind {kind!r}")
+        if record:
+            record.header = self.header
 
     def _take(self, limit: int) -> bytes:
         prefix = self._file.read(_LENGTH.size)
@@ -98,6 +109,8 @@ class Reader:
             except zstandard.ZstdError as error:
                 raise CorruptError("a frame does not decompress") from error
         out.data[:] = data
+        if self._record:
+            self._record.frames.append(data)
 
     def tensor(self, out: Tensor) -> Tensor:
         if out.numel() and as_bytes(out).data_ptr() != out.data_ptr():
@@ -109,3 +122,16 @@ class Reader:
     def end(self) -> None:
         if self._file.read(1):
             raise CorruptError("it goes on beyond its layout")
+
+
+class Playback(Reader):
+    """Reads a tape that was recorded to its end, against the same layout."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.header, self._frames = tape.header, iter(tape.frames)
+
+    def frame(self, out: "np.ndarray[Any, Any]") -> None:
+        out.data[:] = next(self._frames)
+
+    def end(self) -> None:
+        """The recording has checked that."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from farflung.core.layout import BLOCK
 from farflung.numerics.changes import ChangeReader, chunks, differs, new_scratch
+from farflung.numerics.frames import Tape
 from farflung.numerics.values import Shape
 
 NEGLIGIBLE = 0.01
@@ -21,9 +22,9 @@ _GROUP = 16
 _GROUP_BYTES = 64 << 20
 
 
-def measure(payload: bytes, shape: Shape, published: Sequence[Tensor]) -> Tensor | None:
+def measure(payload: bytes, shape: Shape, published: Sequence[Tensor], record: Tape | None = None) -> Tensor | None:
     """The norm of each piece of a contribution; None if it is not finite. Raises `CorruptError` if malformed."""
-    reader, scratch = ChangeReader(payload, shape), new_scratch(shape.numel)
+    reader, scratch = ChangeReader(payload, shape, record), new_scratch(shape.numel)
     squares = []
     for span in chunks(shape.numel):
         numel = span.stop - span.start
@@ -72,7 +73,7 @@ class Source:
     """A contribution that is read only when its turn comes, so that few are in memory at once."""
 
     size: int
-    read: Callable[[], bytes]
+    read: Callable[[], bytes | Tape]
     share: float
 
 
