@@ -13,7 +13,7 @@ RUN sh /source/install-torch.sh /opt/farflung "$DEVICE" "$TORCH_VERSION"
 COPY pyproject.toml README.md LICENSE /source/
 COPY pipeline /source/pipeline
 COPY services /source/services
-RUN /opt/farflung/bin/python -m pip install --no-cache-dir --quiet "/source[gcs]"
+RUN /opt/farflung/bin/python -m pip install --no-cache-dir --quiet --root-user-action=ignore "/source[gcs]"
 
 FROM ${BASE}
 USER root

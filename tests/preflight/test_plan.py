@@ -16,7 +16,6 @@ from farflung.numerics.changes import ChangeWriter, chunks, new_scratch
 from farflung_services.cli.main import app
 from farflung_services.preflight.plan import WIRE_BITS, Job, make_plan, parse_count
 
-
 JOB = Job(parameters=10**9, step_s=1.0, learners=4, link_mbps=100)
 FLAGS = ["plan", "--parameters", "1B", "--step-s", "1", "--learners", "4", "--link-mbps", "100"]
 
