@@ -6,14 +6,17 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from benchmarks import ROOT
+from benchmarks.workload import resident_bytes
 from farflung.core.control import Change
 from farflung.core.messages import Amended
 from farflung.core.records import Commit
@@ -78,9 +81,18 @@ class Site:
         command = (sys.executable, "-m", "benchmarks.workload", "--report", path, "--seed", seed, *flags)
         return self.processes.start(name, *command, FARFLUNG_LEARNER=name)
 
-    @property
+    @cached_property
     def channel(self) -> Channel:
         return Channel.open(self.redis.url, self.ledger.manifest.run)
+
+    def wait(self, condition: Callable[[], object], what: str, timeout_s: float = 900) -> None:
+        """Looks seldom, so as not to take the cores that are being measured."""
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            self.processes.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited {timeout_s:g} s for {what}")
+            time.sleep(0.5)
 
     def versions(self) -> list[int]:
         return [head.version for head in self.ledger.heads()] or [0]
@@ -146,6 +158,10 @@ def participation(name: str, report: Mapping[str, Any], commits: Sequence[Commit
         in_rounds=len(merged) / len(rounds),
         committed=sum(merged) / trained,
     )
+
+
+def peak_bytes(pid: int) -> int:
+    return resident_bytes("VmHWM", pid)
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

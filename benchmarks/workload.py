@@ -70,9 +70,9 @@ class Steps:
         staged.replace(path)
 
 
-def resident_bytes(field: str = "VmRSS") -> int:
-    """This process's memory now, or with "VmHWM" at its peak. Linux only."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+def resident_bytes(field: str = "VmRSS", pid: int | str = "self") -> int:
+    """A process's memory now, or with "VmHWM" at its peak. Linux only."""
+    line = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
 
 

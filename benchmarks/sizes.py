@@ -1,0 +1,69 @@
+"""How time and memory grow with the model: one learner, eight fragments, int4, hashes and snapshots on.
+
+    python -m benchmarks.sizes [NAME ...]
+
+The largest needs about 16 GB of memory and 20 GB of disk.
+"""
+
+import sys
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import peak_bytes, print_table, site
+
+FRAGMENTS, H, VERSIONS = 8, 8, 4
+MODELS = {
+    "25M": ("--layers", 24, "--width", 1024, "--step-s", 0.25),
+    "25M+AdamW": ("--layers", 24, "--width", 1024, "--step-s", 0.25, "--adam"),
+    "250M": ("--layers", 15, "--width", 4096, "--step-s", 1),
+    "557M": ("--layers", 1, "--width", 23600, "--step-s", 2),  # one tensor of 2.07 GiB
+}
+
+
+def measure(name: str) -> list[str]:
+    with site(sync_every=H, fragments=FRAGMENTS, snapshot_every=VERSIONS) as run:
+        synchronizer = psutil.Process(run.synchronizer().pid)
+        run.wait(run.channel.leases, "the synchronizer")
+        imports = synchronizer.memory_info().rss
+        learner = psutil.Process(run.learner("a", *MODELS[name]).pid)
+        run.wait(lambda: min(run.versions()) >= 1, "the first versions")
+        before = (sum(run.versions()), *(sum(process.cpu_times()[:2]) for process in (synchronizer, learner)))
+        run.wait(lambda: min(run.versions()) > VERSIONS, "the rounds")
+        after = (sum(run.versions()), *(sum(process.cpu_times()[:2]) for process in (synchronizer, learner)))
+        peak, parameters = peak_bytes(synchronizer.pid) - imports, run.ledger.genesis().layout.parameters
+        run.stop()
+        extra = run.processes.report("a")["extra_bytes"]
+    rounds, *seconds = (later - earlier for earlier, later in zip(before, after, strict=True))
+    nanoseconds = [f"{1e9 * s / (rounds / FRAGMENTS * parameters):.1f}" for s in seconds]
+    return [name, *nanoseconds, f"{peak / parameters:.1f}", f"{extra / parameters:.1f}"]
+
+
+def bucket_bytes() -> list[tuple[str, str]]:
+    """Everything written over 107 rounds of three learners with AdamW, by MinIO's own listing and their own counts."""
+    with site(sync_every=20, fragments=4, start_learners=3, keep_versions=1000) as run:
+        run.synchronizer()
+        for name in "abc":
+            run.learner(name, "--layers", 4, "--step-s", 0.025, "--adam")
+        run.wait(lambda: min(run.versions()) >= 107, "the rounds up to a save at the full spacing")
+        written = {"learners' saves": sum(progress.totals.bytes_saved for _, progress in run.channel.learners())}
+        scale = run.ledger.genesis().layout.parameters * sum(run.versions()) / 4
+        for entry in run.ledger.store.entries(""):
+            if (kind := Path(entry.key).parts[0]) in ("contributions", "updates", "snapshots", "commits"):
+                written[kind] = written.get(kind, 0) + entry.size
+    return [(kind, f"{size / scale:.3f}") for kind, size in (written | {"all": sum(written.values())}).items()]
+
+
+def main() -> None:
+    names = sys.argv[1:] or [*MODELS, "bucket"]
+    header = ("model", "synchronizer CPU ns", "learner CPU ns", "synchronizer bytes", "learner bytes")
+    rows = [measure(name) for name in names if name != "bucket"]
+    print_table("For each parameter: CPU time a round, and peak memory beyond imports and model", header, rows)
+    if "bucket" in names:
+        print_table(
+            "Bytes written to the bucket a parameter and round, three learners", ("what", "bytes"), bucket_bytes()
+        )
+
+
+if __name__ == "__main__":
+    main()
