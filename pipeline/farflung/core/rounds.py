@@ -213,8 +213,10 @@ class Round:
             for name in self._missing:
                 self._grace.saw_silence(name, now - self._called_at)
             yield from self._close(now, verdict, f"the grace window of {self._window_s:.2f} s ran out")
+        elif self._missing:
+            self._enter("grace", f"has its quorum, and gives {_learners(len(self._missing))} time")
         else:
-            self._enter("grace", f"has its quorum, and gives {_learners(len(self._missing) + len(unchecked))} time")
+            self._enter("grace", "has its quorum, and is checking the last answers")
 
     def _lockstep(self, now: float) -> Iterator[Action]:
         roster, control, offers = self._shared.roster, self._shared.control, self.offers.latest
