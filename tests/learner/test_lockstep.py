@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from support.cluster import AVERAGING, EXACT, assert_same, in_background, small_model, train_step
+from farflung.core.messages import Abandoned
+from support.cluster import AVERAGING, EXACT, Learner, assert_same, in_background, small_model, step_until, train_step
 from support.waiting import wait_until
 
 H, ROUNDS = 5, 4
@@ -134,3 +135,24 @@ def test_a_learner_joins_and_leaves_a_lockstep_run(cluster):
     wait_until(lambda: cluster.version() >= version + 3, "rounds after it left")
     cluster.operator.stop()
     assert first.result(120).stop_reason == "stopped"
+
+
+def test_a_version_for_an_earlier_slot_ends_the_wait(cluster):
+    """One synchronizer abandons slot 1, and its successor, knowing nothing of that, commits it."""
+    cluster.init(**AVERAGING, mode="lockstep", sync_every=2, fragments=1)
+    ahead = Learner(cluster, "ahead")
+    stepping = in_background(step_until, [ahead], lambda: cluster.version() >= 3, "rounds")
+
+    def waits_for_slot_two():
+        cluster.channel.announce(Abandoned(fragment=0, base=0, call=1))
+        return any(notice.call == 2 for _, progress in cluster.channel.learners() for notice in progress.notices)
+
+    wait_until(waits_for_slot_two, "the second slot")
+    behind = Learner(cluster, "behind")
+    waiting = in_background(step_until, [behind], lambda: cluster.version() >= 1, "the first slot")
+    wait_until(lambda: sum(len(progress.notices) for _, progress in cluster.channel.learners()) == 2, "both notices")
+    cluster.sync()
+    waiting.result(60)
+    behind.run.abandon()
+    stepping.result(60)
+    assert [commit.slot for commit in cluster.commits()[:3]] == [1, 2, 3]

@@ -21,6 +21,7 @@ from farflung.ledger.weights import read_weights
 from farflung.numerics import changes, merge
 from farflung.numerics.outer import OuterState
 from farflung.numerics.values import Shape, Values
+from farflung.transport.store import MissingError
 from farflung.transport.urls import open_store
 
 FROZEN = torch.arange(50, dtype=torch.bfloat16).view(5, 10)
@@ -226,3 +227,9 @@ def test_verify_sees_past_a_gap_in_a_chain(history):
     history.ledger.store.delete(gone)
     problems = verify(Ledger(history.ledger.store)).problems
     assert [key in problem for key, problem in zip(gone, problems, strict=True)] == [True, True]
+
+
+def test_a_rollback_whose_snapshot_was_cleaned_up_counts_as_missing_so_that_readers_move_on(history):
+    rollback = history.ledger.head(0).model_copy(update={"update": None, "rollback": "name"})
+    with pytest.raises(MissingError, match="snapshots/"):
+        versions.fetch_update(history.ledger, rollback, SHAPE)

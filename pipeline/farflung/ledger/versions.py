@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from farflung.core import keys
 from farflung.core.errors import CorruptError
 from farflung.core.records import Commit
 from farflung.ledger import snapshots
@@ -24,7 +25,8 @@ _CHASES = 8
 
 def fetch_update(ledger: Ledger, commit: Commit, shape: Shape) -> bytes:
     if commit.update is None:
-        raise CorruptError(f"version {commit.version} of fragment {commit.fragment} is a rollback without its snapshot")
+        # A rollback is read from its own snapshot. We come from an older one only if clean-up has deleted that.
+        raise MissingError(keys.snapshot(commit.fragment, commit.version, commit.token, "values"))
     return ledger.get(commit.update, shape.size_limit)
 
 
