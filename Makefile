@@ -15,7 +15,13 @@ BIN := $(VENV)/bin
 TOOLS := $(CURDIR)/.tools
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: help demo test lint format servers clean
+# PROGRAM:PACKAGE, from conda-forge.
+SERVERS := minio:minio-server redis-server:redis-server
+DEPLOY_TOOLS := mc:minio-client weed:seaweedfs docker-compose:docker-compose helm:kubernetes-helm tofu:opentofu \
+	prometheus:prometheus
+AWS_PROVIDER := terraform-provider-aws=6
+
+.PHONY: help demo test lint format servers tools image clean
 
 help:
 	@echo "make demo     train a small model on this machine"
@@ -23,13 +29,15 @@ help:
 	@echo "make lint     check style, types and the import layers"
 	@echo "make format   fix the style"
 	@echo "make servers  install minio and redis-server into .tools, unless they are on PATH"
+	@echo "make tools    also install what the deployment tests need: about 2 GB"
+	@echo "make image    follow the Dockerfile's install steps into .venv/image, without a container engine"
 	@echo "make clean    delete .venv and .tools"
 
 demo: $(VENV)/.runtime
 	@$(BIN)/farflung demo $(ARGS)
 
 test: $(VENV)/.dev servers
-	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -42,18 +50,27 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 # A failure here is not fatal: the tests then name what they skip, and fail if CI is set.
-servers:
-	@PATH="$$PATH:$(TOOLS)/bin"; \
-	if command -v minio >/dev/null && command -v redis-server >/dev/null; then exit 0; fi; \
+servers tools:
+	@PATH="$$PATH:$(TOOLS)/bin"; missing=; \
+	for entry in $(if $(filter tools,$@),$(SERVERS) $(DEPLOY_TOOLS),$(SERVERS)); do \
+		command -v "$${entry%%:*}" >/dev/null || missing="$$missing $${entry#*:}"; \
+	done; \
+	if [ $@ = tools ] && [ ! -d "$(TOOLS)/plugins" ]; then missing="$$missing $(AWS_PROVIDER)"; fi; \
+	[ -n "$$missing" ] || exit 0; \
+	if [ -d "$(TOOLS)/conda-meta" ]; then verb=install; else verb=create; rm -rf "$(TOOLS)"; fi; \
 	for installer in "$$MAMBA_EXE" micromamba mamba "$$CONDA_EXE" conda; do \
 		command -v "$$installer" >/dev/null || continue; \
-		echo "Installing minio and redis-server into .tools with $$installer" >&2; \
-		rm -rf "$(TOOLS)"; \
-		"$$installer" create --yes --quiet --prefix "$(TOOLS)" --override-channels --channel conda-forge \
-			minio-server redis-server >&2 && exit 0; \
+		echo "Installing$$missing into .tools with $$installer" >&2; \
+		"$$installer" $$verb --yes --quiet --prefix "$(TOOLS)" --override-channels --channel conda-forge \
+			$$missing >&2 && exit 0; \
 	done; \
-	echo "WARNING: minio or redis-server is missing, and neither micromamba nor conda could install it." >&2; \
-	echo "WARNING: the tests that need it will be skipped." >&2
+	echo "WARNING: neither micromamba nor conda could install$$missing." >&2; \
+	echo "WARNING: the tests that need them will be skipped." >&2
+
+# With IMAGE_ROOT=.venv/image, the compose test runs the services from this copy and not from the checkout.
+image: $(VENV)/.created
+	rm -rf $(VENV)/image
+	$(BIN)/python tests/deploy/image.py $(VENV)/image
 
 clean:
 	rm -rf $(VENV) "$(TOOLS)"

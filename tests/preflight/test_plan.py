@@ -65,7 +65,7 @@ def test_a_slower_link_or_a_wider_codec_needs_a_longer_interval():
     base = make_plan(JOB, Settings()).sync_every
     assert make_plan(replace(JOB, link_mbps=10), Settings()).sync_every > 5 * base
     assert make_plan(JOB, Settings(download_codec="int8")).sync_every > 2 * base
-    assert make_plan(replace(JOB, link_mbps=10_000), Settings()).sync_every == Settings().sync_every
+    assert make_plan(replace(JOB, link_mbps=10_000, step_s=5), Settings()).sync_every == Settings().sync_every
 
 
 def test_an_interval_that_is_too_short_stretches_and_says_so():
