@@ -49,6 +49,7 @@ def take_step(
     payloads: Sequence[bytes],
     shares: Sequence[float] | None = None,
     clips: Sequence[float] | None = None,
+    base: int = 1,
 ) -> Step:
     shares, clips = shares or [1 / len(payloads)] * len(payloads), clips or [1.0] * len(payloads)
     stored = Stored(key="", hash="", size=0)
@@ -58,4 +59,4 @@ def take_step(
     ]
     sources = [merge.Source(len(p), lambda p=p: p, share) for p, share in zip(payloads, shares, strict=True)]
     norms = torch.stack([merge.measure(payload, state.shape, state.values.buffers) for payload in payloads])
-    return Step(*state.step(settings, merged, sources, norms), sources)
+    return Step(*state.step(settings, merged, sources, norms, base), sources)

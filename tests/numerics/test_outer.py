@@ -51,6 +51,20 @@ def test_the_outer_step_is_torchs_nesterov_sgd(lr, momentum):
     torch.testing.assert_close(state.values.parameters, reference.detach(), atol=1e-5, rtol=1e-5)
 
 
+def test_the_rates_that_auto_chose_are_recorded_and_replay_exactly():
+    state, replica, reference = state_of(noise(256)), state_of(noise(256)), state_of(noise(256))
+    momenta = []
+    for base in range(6):
+        payloads = [encode(noise(256, 2 * base + number), "int4") for number in (1, 2)]
+        step = take_step(state, Settings(sync_every=500), payloads, base=base)
+        replica.replay(step.recipe, step.sources, step.update)
+        explicit = Settings(outer_lr=step.recipe.outer_lr, outer_momentum=step.recipe.outer_momentum)
+        assert take_step(reference, explicit, payloads).update == step.update
+        momenta.append(step.recipe.outer_momentum)
+    assert (replica.values.hash(), replica.outer_hash()) == (state.values.hash(), state.outer_hash())
+    assert momenta == pytest.approx([0, 0.2125, 0.425, 0.6375, 0.85, 0.85])
+
+
 @pytest.mark.parametrize(
     ("changes", "shares", "expected"),
     [

@@ -45,8 +45,12 @@ class Settings(Frozen):
     weighting: Literal["tokens_squared_per_step", "tokens", "equal"] = _setting(
         "tokens_squared_per_step", "one of tokens_squared_per_step, tokens, equal", "A contribution's weight."
     )
-    outer_lr: float = _setting(0.5, "a number above 0, up to 10", "The outer learning rate.", gt=0, le=10)
-    outer_momentum: float = _setting(0.6, "a number from 0 to below 1", "The outer Nesterov momentum.", ge=0, lt=1)
+    outer_lr: Literal["auto"] | Annotated[float, Field(gt=0, le=10)] = _setting(
+        "auto", "auto, or a number above 0, up to 10", "The outer learning rate. auto is 0.55, or more with the mean."
+    )
+    outer_momentum: Literal["auto"] | Annotated[float, Field(ge=0, lt=1)] = _setting(
+        "auto", "auto, or a number from 0 to below 1", "The outer Nesterov momentum. auto warms up to 0.85."
+    )
     keep_local: float = _setting(
         0.0, "a number from 0 to 1", "The share of its own weights that a learner keeps when it adopts.", ge=0, le=1
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from farflung.core.errors import CorruptError
 from farflung.core.layout import BLOCK
+from farflung.core.outer_rates import outer_lr, outer_momentum
 from farflung.core.records import Merged, Recipe
 from farflung.core.settings import Settings
 from farflung.numerics import merge
@@ -34,15 +35,21 @@ class OuterState:
         return hash_tensors([self.momentum, self.residual])
 
     def step(
-        self, settings: Settings, merged: Sequence[Merged], sources: Sequence[merge.Source], norms: Tensor
+        self,
+        settings: Settings,
+        merged: Sequence[Merged],
+        sources: Sequence[merge.Source],
+        norms: Tensor,
+        base: int = 1,
     ) -> tuple[bytes, Recipe]:
-        """Merge, take the outer step in place, and return the update that publishes it."""
-        blend = merge.blend(settings.merge, self.shape, [m.share for m in merged], [m.clip for m in merged], norms)
+        """Merge, take the outer step in place, and return the update that takes version `base` to the next."""
+        shares = [m.share for m in merged]
+        blend = merge.blend(settings.merge, self.shape, shares, [m.clip for m in merged], norms)
         total, buffers = merge.accumulate(sources, blend.coefficients, self.shape, self.values.buffers)
         gains = blend.gains(total, self.shape)
         recipe = Recipe(
-            outer_lr=settings.outer_lr,
-            outer_momentum=settings.outer_momentum,
+            outer_lr=outer_lr(settings, shares),
+            outer_momentum=outer_momentum(settings, base),
             coefficients=blend.coefficients.numpy().tobytes(),
             gains=gains.numpy().tobytes(),
         )

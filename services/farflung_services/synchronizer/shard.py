@@ -79,7 +79,7 @@ class Shard:
     def merge(self, merge: Merge) -> Commit | None:
         """The next version; None if a rival committed it first."""
         sources, norms = zip(*map(self._source, merge.merged), strict=True)
-        update, recipe = self._state.step(merge.control.settings, merge.merged, sources, torch.stack(norms))
+        update, recipe = self._state.step(merge.control.settings, merge.merged, sources, torch.stack(norms), merge.base)
         commit = self._next(merge)
         outcome = {
             "update": self._ledger.put(keys.update(self.index, commit.version, commit.token), update),
