@@ -1,0 +1,53 @@
+"""The study's results, kept in a file so that it can stop and resume."""
+
+import fcntl
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.quality.claims import Row, rates
+from benchmarks.quality.live import train_live
+from benchmarks.quality.trial import Result, Trial, train_data_parallel
+from benchmarks.quality.world import World
+
+PATH = Path(__file__).with_name("results.json")
+
+
+class Results:
+    def __init__(self, path: Path = PATH) -> None:
+        self._path = path
+
+    def read(self) -> dict[str, Result]:
+        return json.loads(self._path.read_text()) if self._path.exists() else {}
+
+    def of(self, trial: Trial) -> Result:
+        return self.get(trial.key, lambda: train_data_parallel(trial) if trial.parallel else World(trial).run())
+
+    def tuned(self, trial: Trial) -> Trial:
+        """A data-parallel trial at the learning rate that suits it best. Any other stays as it is."""
+        return min(rates(trial), key=lambda other: self.of(other)["loss"]) if trial.parallel else trial
+
+    def compare(self, row: Row) -> tuple[list[Result], list[Result]]:
+        """For each seed, the row's own result and the one that it is held against."""
+
+        def seeded(trial: Trial) -> list[Result]:
+            return [self.of(replace(self.tuned(trial), seed=seed)) for seed in range(row.seeds)]
+
+        ours = [self.get(f"live {row.trial.key}", lambda: train_live(row.trial))] if row.live else seeded(row.trial)
+        return ours, seeded(row.against)
+
+    def get(self, key: str, compute: Callable[[], Result]) -> Result:
+        if (known := self.read().get(key)) is not None:
+            return known
+        began_at, result = time.monotonic(), compute()
+        print(f"{key}: loss {result['loss']}, in {time.monotonic() - began_at:.0f} s", file=sys.stderr, flush=True)
+        with Path(__file__).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # several studies may share the file
+            lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((self.read() | {key: result}).items()))
+            draft = self._path.with_suffix(".draft")
+            draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            draft.replace(self._path)
+        return result
