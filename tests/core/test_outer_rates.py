@@ -18,10 +18,10 @@ def test_the_mean_gets_back_the_length_that_averaging_takes_up_to_a_whole_step()
     assert outer_lr(mean, [0.125] * 8) == 1
 
 
-@pytest.mark.parametrize(("interval", "rounds"), [(12, 40), (24, 20), (500, 4)])
-def test_the_momentum_warms_up_over_480_steps_and_at_least_four_rounds(interval, rounds):
+@pytest.mark.parametrize(("interval", "rounds"), [(12, 24), (24, 12), (500, 4)])
+def test_the_momentum_warms_up_over_288_steps_and_at_least_four_rounds(interval, rounds):
     settings = Settings(sync_every=interval)
-    assert [outer_momentum(settings, base) for base in (0, rounds // 2, rounds, 10**6)] == [0, 0.425, 0.85, 0.85]
+    assert [outer_momentum(settings, base) for base in (0, rounds // 2, rounds, 10**6)] == [0, 0.375, 0.75, 0.75]
 
 
 def test_a_live_run_can_go_back_to_auto():

@@ -62,7 +62,7 @@ def test_the_rates_that_auto_chose_are_recorded_and_replay_exactly():
         assert take_step(reference, explicit, payloads).update == step.update
         momenta.append(step.recipe.outer_momentum)
     assert (replica.values.hash(), replica.outer_hash()) == (state.values.hash(), state.outer_hash())
-    assert momenta == pytest.approx([0, 0.2125, 0.425, 0.6375, 0.85, 0.85])
+    assert momenta == pytest.approx([0, 0.1875, 0.375, 0.5625, 0.75, 0.75])
 
 
 @pytest.mark.parametrize(

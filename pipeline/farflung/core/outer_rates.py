@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from farflung.core.settings import Settings
 
-LEARNING_RATE = 0.55
-MOMENTUM = 0.85
-WARM_UP_STEPS = 480
+LEARNING_RATE = 0.6
+MOMENTUM = 0.75
+WARM_UP_STEPS = 288
 FEWEST_WARM_UP_ROUNDS = 4
 
 

@@ -46,10 +46,10 @@ class Settings(Frozen):
         "tokens_squared_per_step", "one of tokens_squared_per_step, tokens, equal", "A contribution's weight."
     )
     outer_lr: Literal["auto"] | Annotated[float, Field(gt=0, le=10)] = _setting(
-        "auto", "auto, or a number above 0, up to 10", "The outer learning rate. auto is 0.55, or more with the mean."
+        "auto", "auto, or a number above 0, up to 10", "The outer learning rate. auto is 0.6, or more with the mean."
     )
     outer_momentum: Literal["auto"] | Annotated[float, Field(ge=0, lt=1)] = _setting(
-        "auto", "auto, or a number from 0 to below 1", "The outer Nesterov momentum. auto warms up to 0.85."
+        "auto", "auto, or a number from 0 to below 1", "The outer Nesterov momentum. auto warms up to 0.75."
     )
     keep_local: float = _setting(
         0.0, "a number from 0 to 1", "The share of its own weights that a learner keeps when it adopts.", ge=0, le=1
