@@ -19,7 +19,7 @@ TABLE = {
 """Goodput and uptime in percent, by learners and elasticity."""
 BOUNDS = ((6, 13), (10, 300), (0.5, 3), (0.5, 4), (10, 60), (10, 60))
 """Of the slice's size as a power of two, and of `Hardware`'s fields after it."""
-SEARCH_FAILURES = 2400
+SEARCH_FAILURES = 1500
 
 Table = dict[tuple[int, bool], list[tuple[float, float]]]
 
@@ -45,9 +45,9 @@ def search() -> Hardware:
         return Hardware(365.0, 1 << round(point[0]), *(float(f"{value:.2g}") for value in point[1:]))
 
     def error(point: Sequence[float]) -> float:
-        return fmean(errors(simulated(hardware(point), seed=1, failures=SEARCH_FAILURES)))
+        return fmean(off**2 for off in errors(simulated(hardware(point), seed=1, failures=SEARCH_FAILURES)))
 
-    return hardware(differential_evolution(error, BOUNDS, popsize=3, maxiter=20, polish=False, seed=0).x)
+    return hardware(differential_evolution(error, BOUNDS, popsize=3, maxiter=12, polish=False, seed=0).x)
 
 
 def main() -> None:

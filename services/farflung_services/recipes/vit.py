@@ -35,7 +35,7 @@ class ViT(nn.Module):
 class ViTRecipe(Recipe):
     width = 64
     rows = 16
-    learning_rate = 3e-3
+    learning_rate = 1.5e-3
 
     def __init__(self, data: Path | None = None) -> None:
         self.images = load_images(data)

@@ -18,13 +18,13 @@ class Hardware:
     """The paper gives `chip_mtbf_days`. The other defaults are fitted to its Table 1 by `benchmarks.quality.fit`."""
 
     chip_mtbf_days: float = 365.0
-    slice_chips: int = 256
-    repair_s: float = 60.0
+    slice_chips: int = 512
+    repair_s: float = 64.0
     """The mean time for which a failure takes a slice out."""
-    repair_shape: float = 1.0
-    repair_exponent: float = 1.0
-    scale_down_s: float = 17.0
-    scale_up_s: float = 15.0
+    repair_shape: float = 1.1
+    repair_exponent: float = 2.4
+    scale_down_s: float = 18.0
+    scale_up_s: float = 14.0
 
     def failures_per_s(self, chips: float) -> float:
         return chips / (self.chip_mtbf_days * DAY_S)
