@@ -73,11 +73,9 @@ TABLES = {
         _set("the mean", 3, merge="mean"),
     ],
     "tuning": [
-        _set("η 0.55, μ 0.85, no warm-up", outer_lr=0.55, outer_momentum=0.85),
-        _set("η 0.5, μ 0.6", outer_lr=0.5, outer_momentum=0.6),
+        _set("no warm-up", outer_momentum=0.75),
         _set("the mean, η 0.7, μ 0.9", **DILOCO),
-        *(_set(f"η {rate}", outer_lr=rate) for rate in (0.4, 0.7)),
-        *(_set(f"H {interval}", sync_every=interval) for interval in (12, 48, 100)),
+        *(_set(f"H {interval}", sync_every=interval) for interval in (12, 100)),
         _set("P 8", fragments=8),
         _set("α 0.5", keep_local=0.5),
         _varied("8 steps in flight", flight=8),
