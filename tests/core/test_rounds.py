@@ -122,6 +122,19 @@ def test_a_slow_learner_takes_over_the_pace_from_one_that_dies():
     assert names(stage.next_merge(limit_s=10)) == ["slow"]
 
 
+@pytest.mark.parametrize("away_s", [5, 30])
+def test_a_learner_that_trained_on_while_it_was_cut_off_does_not_bunch_the_calls(away_s):
+    stage = Stage(fragments=4, grace=0.1)
+    _, away = stage.join("a"), stage.join("b")
+    stage.run(5)
+    away.frozen = True
+    stage.run(away_s)
+    away.frozen, away.steps, since = False, away.steps + away_s * 10, stage.now
+    stage.run(5)
+    calls = sorted(at for fragment in range(4) for at in stage.call_times(fragment) if at > since - 1)
+    assert [later - earlier for earlier, later in pairwise(calls)] == pytest.approx([0.5] * (len(calls) - 1), abs=0.21)
+
+
 def test_silence_while_the_bus_is_down_loses_no_learner():
     stage = Stage()
     stage.join("a")

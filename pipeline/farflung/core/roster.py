@@ -16,6 +16,8 @@ class Member:
     heard_at: float
     position: float
     """Its place on the run's step clock."""
+    credited: float = 0.0
+    """Steps that the clock has carried it along since it was last heard."""
 
 
 class Roster:
@@ -43,8 +45,8 @@ class Roster:
             self.members[progress.learner] = Member(progress, at, self.clock)
         elif (progress.incarnation, progress.serial) > (member.progress.incarnation, member.progress.serial):
             if member.progress.state != "joining":  # restoring a save is not stepping
-                member.position += max(0, progress.steps - member.progress.steps)
-            member.progress, member.heard_at = progress, max(at, member.heard_at)
+                member.position += max(0, progress.steps - member.progress.steps - member.credited)
+            member.progress, member.heard_at, member.credited = progress, max(at, member.heard_at), 0.0
         else:
             return
         for notice in progress.notices:
@@ -77,8 +79,11 @@ class Roster:
         members = [self.members[name] for name in weighted]
         if not members:
             return
+        # The steps that a learner took while it was away must not set off every fragment's call at once,
+        # unless everyone was away.
+        lead = 0 if weighted & self.weighted else interval
         for name in weighted - self.weighted:
-            self.members[name].position = min(self.members[name].position, self.clock + interval)
+            self.members[name].position = min(self.members[name].position, self.clock + lead)
         rank = min(quorum, len(members)) - 1
         self.clock = max(self.clock, sorted((member.position for member in members), reverse=True)[rank])
         self.step_s = sorted(member.progress.step_s or float("inf") for member in members)[rank]
@@ -87,6 +92,7 @@ class Roster:
         # Without this, a slow learner would have to make up its whole lag before it could take over the pace.
         slack = interval if weighted == self.weighted else 0
         for member in members:
+            member.credited += max(0.0, self.clock - slack - member.position)
             member.position = min(max(member.position, self.clock - slack), self.clock + slack)
 
     def _forget_absent(self) -> None:
