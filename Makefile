@@ -21,7 +21,7 @@ DEPLOY_TOOLS := mc:minio-client weed:seaweedfs docker-compose:docker-compose hel
 	prometheus:prometheus
 AWS_PROVIDER := terraform-provider-aws=6
 
-.PHONY: help demo test lint format servers tools image clean
+.PHONY: peers help demo test lint format servers tools image clean
 
 help:
 	@echo "make demo     train a small model on this machine"
@@ -31,7 +31,8 @@ help:
 	@echo "make servers  install minio and redis-server into .tools, unless they are on PATH"
 	@echo "make tools    also install what the deployment tests need: about 2 GB"
 	@echo "make image    follow the Dockerfile's install steps into .venv/image, without a container engine"
-	@echo "make clean    delete .venv and .tools"
+	@echo "make peers    build .peers, in which the benchmarks run beside torchft, GradientMail and Flower"
+	@echo "make clean    delete .venv, .tools and .peers"
 
 demo: $(VENV)/.runtime
 	@$(BIN)/farflung demo $(ARGS)
@@ -72,15 +73,22 @@ image: $(VENV)/.created
 	rm -rf $(VENV)/image
 	$(BIN)/python tests/deploy/image.py $(VENV)/image
 
+# GradientMail needs Python 3.12. One environment holds every system, so that all run on the same PyTorch.
+peers:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.peers" --override-channels --channel conda-forge \
+		python=3.12 pytorch-cpu=2.13 pip
+	.peers/bin/python -m pip install --quiet --editable . psutil \
+		torchft==0.2.0 opentelemetry-sdk==1.39.1 'gradientmail[s3,zstd]==0.0.2' flwr==1.42.0
+
 clean:
-	rm -rf $(VENV) "$(TOOLS)"
+	rm -rf .peers $(VENV) "$(TOOLS)"
 
 $(VENV)/.created:
 	@test -n "$(PYTHON)" || { echo "Farflung needs Python 3.11 or later; install it, or pass PYTHON=..." >&2; exit 1; }
 	@$(PYTHON) -m venv $(VENV) >&2
 	@touch $@
 
-$(VENV)/.runtime: pyproject.toml $(VENV)/.created
+$(VENV)/.runtime: pyproject.toml pipeline/farflung/numerics/kernels.c $(VENV)/.created
 	@echo "Installing Farflung and PyTorch into $(VENV); the first time takes a few minutes" >&2
 	@$(if $(TORCH),$(INSTALL) $(foreach word,$(TORCH),'$(word)') >&2)
 	@$(INSTALL) --editable . >&2

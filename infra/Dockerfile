@@ -10,6 +10,8 @@ ARG TORCH_VERSION=2.13.0
 # PyTorch comes before the sources, so that a change to them does not download it again.
 COPY infra/install-torch.sh /source/
 RUN sh /source/install-torch.sh /opt/farflung "$DEVICE" "$TORCH_VERSION"
+# For the optional int4 kernels. The compiler stays in this stage.
+RUN command -v cc || (apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev)
 COPY pyproject.toml README.md LICENSE /source/
 COPY pipeline /source/pipeline
 COPY services /source/services

@@ -203,6 +203,13 @@ def test_join_says_what_it_waits_for(cluster, caplog):
     assert any("waiting for 2 learners" in r.message for r in caplog.records if r.levelno == logging.WARNING)
 
 
+@pytest.mark.parametrize(("given", "shown"), [(None, "eu <1>"), ("", "eu <1>"), ("us", "us")])
+def test_the_region_comes_from_the_argument_or_else_the_environment(cluster, monkeypatch, given, shown):
+    monkeypatch.setenv("FARFLUNG_REGION", "eu <1>")
+    Learner(cluster.init(), "a", region=given)
+    assert wait_until(lambda: getattr(cluster.learner("a"), "region", "")) == shown
+
+
 def test_a_learner_without_a_name_gets_one_and_a_warning(cluster, caplog):
     cluster.init()
     assert Learner(cluster, None).run.name in caplog.text

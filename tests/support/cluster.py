@@ -64,11 +64,8 @@ def train_step(model, optimizer, seed, step):
 
 def assert_same(ours, theirs, **tolerance):
     assert ours.keys() == theirs.keys()
-    for name, tensor in ours.items():
-        expected = theirs[name].to(tensor.dtype)
-        torch.testing.assert_close(
-            tensor, expected, **({"rtol": 0, "atol": 0} | tolerance), msg=lambda m: f"{name}: {m}"
-        )  # noqa: B023
+    expected = {name: theirs[name].to(tensor.dtype) for name, tensor in ours.items()}
+    torch.testing.assert_close(dict(ours), expected, **({"rtol": 0, "atol": 0} | tolerance))
 
 
 class Learner:

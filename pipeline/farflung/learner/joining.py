@@ -71,7 +71,7 @@ def join(
     def connect() -> dict[str, Any]:
         learner, url = _name(name), require_redis_url(redis)
         ledger = Ledger.open(store)
-        label = region if region is not None else os.environ.get("FARFLUNG_REGION", "")
+        label = region or os.environ.get("FARFLUNG_REGION", "")
         return joiner.enter(ledger, Channel.open(url, ledger.manifest.run), learner, _label(label))
 
     facts = body.lead(connect)
