@@ -16,7 +16,7 @@ from farflung.ledger.export import export
 from farflung_services.admin.history import history
 
 MODEL = "distilbert/distilgpt2"
-TOKENS, H, HELD_OUT_BLOCKS = 160 * 128, 8, 64
+TOKENS, H, HELD_OUT_BLOCKS = 96 * 128, 6, 32
 
 
 def perplexity(model: torch.nn.Module, blocks: list[dict]) -> float:
@@ -38,7 +38,7 @@ def main(text: str) -> None:
         run.synchronizer()
         start("steady")
         victim = start("spot")
-        run.wait(lambda: min(run.versions()) >= 3, "three versions", 1800)
+        run.wait(lambda: min(run.versions()) >= 2, "two versions", 1800)
         victim.kill()
         victim.wait()
         killed_at = run.versions()

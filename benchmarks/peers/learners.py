@@ -47,7 +47,10 @@ def torchft_learner(options, model, steps) -> None:
 
 
 def gradientmail_node(options, model, steps) -> None:
-    """4 bits both ways with zstd, a dedicated syncer as Farflung has, and ten times its default polling rate."""
+    """4 bits both ways with zstd, a dedicated syncer as Farflung has, and ten times its default polling rate.
+
+    Its rounds take far longer than H here, so `Carry` keeps the steps that its default would overwrite.
+    """
     import gradientmail as gm
     from gradientmail import events
 
@@ -74,7 +77,7 @@ def gradientmail_node(options, model, steps) -> None:
     narrow = {"delta_dtype": "F4", "commit_dtype": "F4", "momentum_dtype": "BF16", "residual_dtype": "BF16"}
     session = gm.Session(
         model,
-        algorithm=gm.DiLoCo(sync_every=H, fragments=FRAGMENTS, in_flight=FRAGMENTS, quorum_size=LEARNERS, **narrow),
+        algorithm=gm.DiLoCo(sync_every=H, fragments=FRAGMENTS, alignment=gm.Carry(), quorum_size=LEARNERS, **narrow),
         mailbox=Counting(bucket, f"{prefix}-peer", request_checksums="when_required"),
         role="syncer" if options.role == "gradientmail-syncer" else "learner",
         node_id=f"l{options.seed}",
