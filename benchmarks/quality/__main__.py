@@ -28,13 +28,14 @@ def cells(row: Row, ours: list[Result], theirs: list[Result]) -> list[str]:
         f"{mean(ours, 'merged'):.0%}" if "merged" in has else "",
         f"{mean(ours, 'per_round'):.1f}" if "per_round" in has else "",
         f"{mean(ours, 'time') / mean(theirs, 'time'):.2f}" if "time" in has else "",
-        f"{mean(theirs, 'bytes') / mean(ours, 'bytes'):.3g}×" if ours[0].get("bytes") else "",
+        f"{mean(theirs, 'bytes') / mean(ours, 'bytes'):.4g}×" if ours[0].get("bytes") else "",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}; by default all")
+    parser.add_argument("--seeds", type=int, choices=range(1, 11), default=1, metavar="N", help="for each row")
     parser.add_argument("--results", type=Path, default=PATH, metavar="FILE", help="where results are kept")
     parser.add_argument("--tape", type=Path, metavar="FILE", help="replay a tape of 4 learners instead")
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw quality.png there instead")
@@ -52,7 +53,7 @@ def main() -> None:
     for name, rows in tables.items():
         print(f"\n{name}\n\n| {' | '.join(HEADER)} |\n{'| --- ' * len(HEADER)}|")
         for row in rows:
-            print(f"| {' | '.join(cells(row, *results.compare(row)))} |", flush=True)
+            print(f"| {' | '.join(cells(row, *results.compare(row, arguments.seeds)))} |", flush=True)
 
 
 if __name__ == "__main__":

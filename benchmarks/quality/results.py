@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.quality.claims import Row, rates
+from benchmarks.quality.claims import Row
 from benchmarks.quality.live import train_live
 from benchmarks.quality.trial import Result, Trial, train_data_parallel
 from benchmarks.quality.world import World
@@ -27,14 +27,20 @@ class Results:
         return self.get(trial.key, lambda: train_data_parallel(trial) if trial.parallel else World(trial).run())
 
     def tuned(self, trial: Trial) -> Trial:
-        """A data-parallel trial at the learning rate that suits it best. Any other stays as it is."""
-        return min(rates(trial), key=lambda other: self.of(other)["loss"]) if trial.parallel else trial
+        """A data-parallel trial at a learning rate that beats its half and its double. Others stay as they are."""
+        while trial.parallel:
+            rates = (replace(trial, lr=factor * trial.learning_rate) for factor in (1, 0.5, 2))
+            best = min(rates, key=lambda other: self.of(other)["loss"])
+            if best.key == trial.key:
+                break
+            trial = best
+        return trial
 
-    def compare(self, row: Row) -> tuple[list[Result], list[Result]]:
+    def compare(self, row: Row, seeds: int = 1) -> tuple[list[Result], list[Result]]:
         """For each seed, the row's own result and the one that it is held against."""
 
         def seeded(trial: Trial) -> list[Result]:
-            return [self.of(replace(self.tuned(trial), seed=seed)) for seed in range(row.seeds)]
+            return [self.of(replace(self.tuned(trial), seed=seed)) for seed in range(1 if row.live else seeds)]
 
         ours = [self.get(f"live {row.trial.key}", lambda: train_live(row.trial))] if row.live else seeded(row.trial)
         return ours, seeded(row.against)
