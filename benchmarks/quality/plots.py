@@ -18,16 +18,17 @@ def draw(results: Results, path: Path) -> None:
         vision = "accuracy" in ours
         total = trial.steps * models.recipe(trial.recipe).tokens_per_step / (1e3 if vision else 1e6)
         along = [total * (point + 1) / trial.points for point in range(trial.points)]
-        for result, label, colour in ((theirs, "data-parallel, tuned", "#8c8c8c"), (ours, "Farflung", "#1f6fb5")):
-            final = f"{result['accuracy']:.1%} right" if vision else f"{result['loss']:.3f}"
+        for result, label, colour in ((theirs, "data-parallel", "#8c8c8c"), (ours, "Farflung", "#1f6fb5")):
+            final = f"{result['accuracy']:.1%}" if vision else f"{result['loss']:.3f}"
             panel.plot(along, result["curve"], "o-", markersize=3, color=colour, label=f"{label}: {final}")
         panel.set(title=TITLES[trial.recipe], xlabel="thousands of images" if vision else "millions of tokens")
         panel.set_xlim(left=0)
-        panel.legend(frameon=False, loc="upper right")
+        panel.legend(frameon=False, loc="upper right", title="final accuracy" if vision else "final loss")
         panel.margins(y=0.12)
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("held-out loss")
     fewer = min(theirs["bytes"] / ours["bytes"] for [ours], [theirs] in map(results.compare, TABLES["shipped"]))
-    figure.suptitle(f"Four learners with default settings send {fewer:.0f} times fewer bytes", fontweight="bold")
+    title = f"Four learners with default settings, sending {fewer:.0f} times fewer bytes than tuned data-parallel"
+    figure.suptitle(title, fontweight="bold")
     figure.savefig(path, dpi=120)
