@@ -1,13 +1,18 @@
 """The compiled kernels against PyTorch, to the bit, since one run may have machines with and without them."""
 
 import os
+import struct
 
 import pytest
 import torch
 
-from farflung.core.layout import BLOCK
-from farflung.numerics import kernels
+from farflung.core.layout import BLOCK, TensorSpec, plan_layout
+from farflung.core.records import Recipe
+from farflung.numerics import changes, kernels
 from farflung.numerics.codecs import CODECS
+from farflung.numerics.merge import Source
+from farflung.numerics.outer import OuterState
+from farflung.numerics.values import Shape, Values
 
 INT4 = CODECS["int4"]
 pytestmark = pytest.mark.skipif(
@@ -79,3 +84,20 @@ def test_planes_of_another_size_never_reach_a_kernel():
     planes = INT4.encode(torch.ones(BLOCK), torch.empty(BLOCK))
     with pytest.raises(RuntimeError):
         INT4.add(planes, torch.zeros(4 * BLOCK), torch.empty(4 * BLOCK))
+
+
+def test_outer_steps(monkeypatch):
+    spec = TensorSpec(name="w", shape=(77 * BLOCK,), dtype="float32", role="trainable")
+    shape = Shape(plan_layout([spec], 1), 0)
+    payloads = [changes.encode(wild_values(77, seed), "int4") for seed in range(4)]
+    recipe = Recipe(
+        outer_lr=0.7, outer_momentum=0.9, coefficients=struct.pack("3f", 0.3, 0.1, 0.7), gains=struct.pack("f", 1.1)
+    )
+
+    def work():
+        state = OuterState.at_rest(shape, Values(wild_values(77, 9), []))
+        for _ in range(3):
+            state.replay(recipe, [Source(0, lambda data=data: data, 1) for data in payloads[1:]], payloads[0])
+        return [state.values.parameters, state.momentum, state.residual]
+
+    assert_same_bits(*both_ways(monkeypatch, work))

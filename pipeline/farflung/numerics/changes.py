@@ -74,9 +74,6 @@ class ChangeReader:
             self._reader.frame(array)
         return self._planes
 
-    def expand(self, numel: int, scratch: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self.codec.expand([plane.to(scratch.device) for plane in self.planes(numel)], scratch[:numel])
-
     def add(self, target: Tensor, scratch: Tensor, factors: Tensor | None = None) -> None:
         """Add the next chunk to `target`."""
         planes = self.planes(len(scratch))

@@ -46,12 +46,13 @@ class Codec(ABC):
     ) -> None:
         """Add the chunk to `target` or subtract it, each block times its factor, which is not negative."""
         rows, scales = self.expand(planes, scratch)
-        if factors is not None and scales is None:
-            rows.mul_(factors)
-        elif factors is not None and scales is not None:
+        if scales is None:
+            target.view(-1, BLOCK).add_(rows if factors is None else rows.mul_(factors), alpha=sign)
+            return
+        if factors is not None:
             # Cut to 16 significant bits, the factor's product with an 8-bit code is exact.
             torch.threshold_(scales.mul_(factors), TINY / 256, 0.0).view(torch.int32).bitwise_and_(-256)
-        add_rows(target, rows, scales, sign)
+        target.view(-1, BLOCK).addcmul_(rows, scales, value=sign)
 
 
 class Floats(Codec):
@@ -171,11 +172,3 @@ CODECS: dict[str, Codec] = {
     "int4": Int4(),
     "int2": Integers(2),
 }
-
-
-def add_rows(target: Tensor, rows: Tensor, scales: Tensor | None, sign: int = 1) -> None:
-    """Add an expanded chunk to `target`, or subtract it."""
-    if scales is None:
-        target.view(-1, BLOCK).add_(rows, alpha=sign)
-    else:
-        target.view(-1, BLOCK).addcmul_(rows, scales, value=sign)

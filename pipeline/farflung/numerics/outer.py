@@ -11,9 +11,9 @@ from farflung.core.layout import BLOCK
 from farflung.core.outer_rates import outer_lr, outer_momentum
 from farflung.core.records import Merged, Recipe
 from farflung.core.settings import Settings
-from farflung.numerics import merge
+from farflung.numerics import kernels, merge
 from farflung.numerics.changes import ChangeReader, ChangeWriter, chunks, new_scratch, with_changed
-from farflung.numerics.codecs import CODECS, TINY, add_rows
+from farflung.numerics.codecs import CODECS, TINY, Codec
 from farflung.numerics.values import Shape, Values, hash_tensors
 
 
@@ -59,7 +59,7 @@ class OuterState:
             spare = self._nesterov(span, total, factors, recipe, scratch)
             planes = writer.chunk(spare.copy_(self.residual[span]))
             # Decoding what was just coded takes the path of every other replica, down to the sign of a zero.
-            self._publish(span, *codec.expand(planes, scratch[: len(spare)]))
+            self._publish(span, codec, planes, scratch)
         self.values.buffers = with_changed(self.values.buffers, buffers)
         return writer.finish(), recipe
 
@@ -79,19 +79,23 @@ class OuterState:
         )
         for span in chunks(len(total)):
             self._nesterov(span, total, factors, recipe, scratch)
-            self._publish(span, *reader.expand(span.stop - span.start, scratch))
+            self._publish(span, reader.codec, reader.planes(span.stop - span.start), scratch)
         self.values.buffers = with_changed(self.values.buffers, reader.buffers())
 
     def _nesterov(self, span: slice, total: Tensor, gains: Tensor, recipe: Recipe, scratch: Tensor) -> Tensor:
         """Add one chunk's outer step to the residual, and return that chunk of `total`, now free for other use."""
-        change, momentum = total[span], self.momentum[span]
-        change.view(-1, BLOCK).mul_(gains[span.start // BLOCK : span.stop // BLOCK])
+        change, momentum, residual = total[span], self.momentum[span], self.residual[span]
+        gains, rates = gains[span.start // BLOCK : span.stop // BLOCK], (recipe.outer_lr, recipe.outer_momentum)
+        if kernels.run("nesterov", residual, len(residual), momentum, change, gains.float(), *rates):
+            return change
+        change.view(-1, BLOCK).mul_(gains)
         step = torch.mul(momentum, recipe.outer_momentum, out=scratch[: len(change)]).add_(change)
         torch.ops.aten.hardshrink.out(step, TINY, out=momentum)  # or an idle weight's would decay into slow denormals
         torch.mul(momentum, recipe.outer_momentum, out=step).add_(change).mul_(recipe.outer_lr)
-        self.residual[span].sub_(step)
+        residual.sub_(step)
         return change
 
-    def _publish(self, span: slice, rows: Tensor, scales: Tensor | None) -> None:
-        add_rows(self.values.parameters[span], rows, scales)
-        add_rows(self.residual[span], rows, scales, sign=-1)
+    def _publish(self, span: slice, codec: Codec, planes: Sequence[Tensor], scratch: Tensor) -> None:
+        room = scratch[: span.stop - span.start]
+        codec.add(planes, self.values.parameters[span], room)
+        codec.add(planes, self.residual[span], room, sign=-1)

@@ -102,7 +102,7 @@ def _decode(path: Path) -> Tensor:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise UsageError("reading a folder of images needs Pillow; run `pip install 'farflung[images]'`") from None
+        raise UsageError("reading a folder of images needs Pillow; run `pip install pillow`") from None
     try:
         with Image.open(path) as image:
             upright = ImageOps.exif_transpose(image)

@@ -19,7 +19,7 @@ def draw(experiment: Experiment, cluster: Cluster, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise UsageError("--plot needs matplotlib; run `pip install 'farflung[plot]'`") from None
+        raise UsageError("--plot needs matplotlib; run `pip install matplotlib`") from None
 
     sizes = sorted({max(cluster.learners, cluster.chips >> halvings) for halvings in range(HALVINGS + 1)})
     figure = Figure(figsize=(9, 3.6), layout="constrained")

@@ -15,6 +15,7 @@ from farflung.ledger import versions
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.pins import snapshot_commits
 from farflung.ledger.snapshots import Spooled
+from farflung.numerics.frames import Tape
 from farflung.numerics.merge import Source, measure
 from farflung.numerics.values import Shape
 from farflung.transport.store import MissingError
@@ -26,7 +27,7 @@ MIN_HELD_BYTES = 64 << 20
 class _Held:
     key: str
     norms: Tensor
-    payload: bytes | None
+    tape: Tape | None
     """None beyond the shard's budget: the merge then fetches it again."""
 
 
@@ -52,9 +53,11 @@ class Shard:
 
     def check(self, fetch: Fetch) -> Checked:
         outcome = partial(Checked, self.index, fetch.stored.key)
+        held = sum(len(frame) for entry in list(self._held.values()) if entry.tape for frame in entry.tape.frames)
+        tape = Tape() if held < self._budget else None
         try:
             payload = self._ledger.get(fetch.stored, self._shape.size_limit)
-            norms = measure(payload, self._shape, self._state.values.buffers)
+            norms = measure(payload, self._shape, self._state.values.buffers, tape)
         except MissingError:
             return outcome(fault="missing from the store")
         except (CorruptError, NewerFormatError) as error:
@@ -62,8 +65,7 @@ class Shard:
         if norms is None:
             return outcome(fault="not finite")
         if fetch.base == self.head.version:
-            held = sum(len(entry.payload or b"") for entry in list(self._held.values()))
-            self._held[fetch.learner] = _Held(fetch.stored.key, norms, payload if held < self._budget else None)
+            self._held[fetch.learner] = _Held(fetch.stored.key, norms, tape)
         return outcome(norm=float(torch.linalg.vector_norm(norms)))
 
     def _source(self, entry: Merged) -> tuple[Source, Tensor]:
@@ -73,8 +75,8 @@ class Shard:
             norms = measure(read(), self._shape, self._state.values.buffers)
             assert norms is not None, "the same bytes were finite before"
             held = _Held(entry.stored.key, norms, None)
-        payload = held.payload
-        return Source(entry.stored.size, read if payload is None else lambda: payload, entry.share), held.norms
+        tape = held.tape
+        return Source(entry.stored.size, read if tape is None else lambda: tape, entry.share), held.norms
 
     def merge(self, merge: Merge) -> Commit | None:
         """The next version; None if a rival committed it first."""
