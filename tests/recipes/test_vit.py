@@ -99,5 +99,5 @@ def test_what_is_not_installed_is_named(colours, monkeypatch):
     with pytest.raises(UsageError, match="apt install dataset-fashion-mnist"):
         load_images(None)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(UsageError, match=r"farflung\[images\]"):
+    with pytest.raises(UsageError, match="pip install pillow"):
         load_images(colours)

@@ -48,7 +48,7 @@ def test_people_get_a_table_and_a_plot(tmp_path):
 
 def test_a_plot_without_matplotlib_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(UsageError, match=r"farflung\[plot\]"):
+    with pytest.raises(UsageError, match="pip install matplotlib"):
         run(f"--plot {tmp_path / 'plot.png'}")
 
 
