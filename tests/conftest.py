@@ -1,6 +1,7 @@
 """Fixtures for every test: a clean environment, and real servers."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -42,6 +43,8 @@ def _clean(monkeypatch: pytest.MonkeyPatch) -> None:
 @pytest.fixture(scope="session", autouse=True)
 def _clean_session() -> Iterator[None]:
     """Fixtures of a wider scope are set up before `_clean_environment`, and need the same protection."""
+    # A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as monkeypatch:
         _clean(monkeypatch)
         yield

@@ -117,7 +117,7 @@ def test_a_latecomer_and_load_get_the_published_weights(cluster):
     farflung.load(loaded, store=cluster.store)
     assert_same(late.model.state_dict(), first.model.state_dict())
     assert_same(loaded.state_dict(), first.model.state_dict())
-    assert late.run.tokens == 16 * first.run.steps
+    wait_until(lambda: late.run.tokens == 16 * first.run.steps, "the latecomer to know the count")
     with pytest.raises(NotFoundError, match="no checkpoint is named 'x'"):
         farflung.load(loaded, store=cluster.store, checkpoint="x")
 

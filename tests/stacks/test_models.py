@@ -181,7 +181,7 @@ def test_a_learner_that_joins_halfway_starts_at_the_halfway_rate(cluster, built)
     def cosine(progress):
         return (1 + math.cos(math.pi * progress)) / 2
 
-    cluster.start(sync_every=4, total_tokens=16 * 20)
+    cluster.start(sync_every=1000, total_tokens=16 * 20)
     first = Learner(cluster, "first")
     for _ in range(10):
         first.step()

@@ -10,7 +10,7 @@ from farflung.core.control import Control
 from farflung.core.errors import ConflictError, FarflungError, NewerFormatError, ReplacedError, UnavailableError
 from farflung.core.messages import Abandoned, Amended, Call, Committed, Progress, Pulse
 from farflung.core.records import Tally
-from farflung.core.tokens import Estimate
+from farflung.core.tokens import Counter, Estimate
 from farflung.learner.accounts import Accounts
 from farflung.learner.downloads import Downloads
 from farflung.learner.lane import Lane
@@ -28,6 +28,17 @@ BEATS_PER_INTERVAL = 16
 SILENT_S = 10.0
 
 
+def _present_count(channel: Channel) -> Tally:
+    """The synchronizers' count, and what the learners in it have reported since."""
+    counter = Counter()
+    for _, lease in channel.leases():
+        counter.absorb(lease.tally)
+    for _, progress in channel.learners():
+        if progress.learner in counter.counted:
+            counter.hear(progress)
+    return counter.tally(counter.counted)
+
+
 class Exchange:
     """Background threads leave what they learn here and in the lanes, and raise `attention`."""
 
@@ -38,7 +49,7 @@ class Exchange:
         self._channel, self._region = channel, region
         self._cursors = channel.bus.tail(ANNOUNCEMENTS)
         self.control = ledger.control()
-        leases = channel.leases()
+        tally = _present_count(channel)
         self.incarnation = ledger.claim(name)
         self.accounts = Accounts(self.runtime.now())
         self.estimate = Estimate(name, self.incarnation)
@@ -58,8 +69,7 @@ class Exchange:
         self._store, self._bus = Outage(log, "the store", meanwhile), Outage(log, "Redis", meanwhile)
         self._synchronizer = Outage(log, "a synchronizer", meanwhile)
         self.count(Tally(epoch=self.control.epoch, total=self.control.tokens))
-        for _, lease in leases:
-            self.count(lease.tally)
+        self.count(tally)
         self.downloads = Downloads(ledger, self.accounts, pinned, self._downloaded, self.failed)
         self._poller = self.runtime.spawn("poll", self._poll)
         self._heart = self.runtime.spawn("heartbeat", self._beat)
