@@ -21,7 +21,7 @@ from support.servers import free_port
 from support.waiting import wait_until
 
 H, FRAGMENTS, PARAMETERS = 20, 4, 24 * 1025 * 1024
-WARM_UP, VERSIONS = 3, 20
+WARM_UP, VERSIONS = 2, 16
 EVEN, UNEVEN = (0.1, 0.1, 0.1), (0.1, 0.1, 0.2)
 PEER = (sys.executable, "-m", "benchmarks.peers.learners")
 
@@ -85,7 +85,7 @@ def gradientmail(speeds: Sequence[float]) -> Result:
         _start_peers(children, "gradientmail", speeds)
 
         def enough() -> bool:
-            return (children.folder / "l0.json").exists() and len(children.report("l0")["records"]) >= FRAGMENTS * 8
+            return (children.folder / "l0.json").exists() and len(children.report("l0")["records"]) >= FRAGMENTS * 5
 
         run.wait(enough, "its rounds")
         reports = [children.report(f"l{n}") for n in range(3)]
