@@ -23,7 +23,7 @@ for seed in range(first, first + count):
     faults += world.network.faults
     if count == 1:
         print(f"stored {stored}")
-    elif (seed - first) % 500 == 499:
+    elif (seed - first) % 100 == 99:
         print(f"{seed - first + 1} seeds", flush=True)
 print(f"{count} seeds, {commits} commits, {faults.total()} faults, failed seeds: {failed}\n{dict(faults)}")
 sys.exit(bool(failed))
