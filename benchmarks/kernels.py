@@ -18,9 +18,9 @@ from farflung.core.settings import Settings
 from farflung.core.wire import digest
 from farflung.learner.tensors import ModelTensors
 from farflung.numerics import changes as payloads
-from farflung.numerics.frames import Tape
 from farflung.numerics.merge import Source, measure
 from farflung.numerics.outer import OuterState
+from farflung.numerics.tapes import Tape
 from farflung.numerics.values import Shape, Values
 
 LEARNERS = 8

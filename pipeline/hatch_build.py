@@ -10,7 +10,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FLAGS = ("-O3", "-std=c11", "-ffp-contract=off", "-shared", "-fPIC")
+FLAGS = ("-O3", "-std=c11", "-ffp-contract=off", "-fopenmp-simd", "-shared", "-fPIC")
 
 
 class Kernels(BuildHookInterface):

@@ -15,6 +15,7 @@ from farflung.numerics.outer import OuterState
 from farflung.numerics.values import Shape, Values
 
 INT4 = CODECS["int4"]
+INTEGERS = pytest.mark.parametrize("name", ["int8", "int4", "int2"])
 pytestmark = pytest.mark.skipif(
     kernels.library is None and not os.environ.get("CI"), reason="the kernels were not compiled; install a C compiler"
 )
@@ -42,48 +43,75 @@ def wild_values(blocks, seed):
     return (values * (torch.rand(blocks, BLOCK, generator=generator) > 0.1)).view(-1)
 
 
+@pytest.mark.parametrize("name", ["int8", "int4"])
 @pytest.mark.parametrize("blocks", [1, 2, 3, 77, 2048])
-def test_the_codec(monkeypatch, blocks):
+def test_encoding(monkeypatch, name, blocks):
     def work():
-        values, scratch, factors = wild_values(blocks, 0), torch.empty(blocks * BLOCK), wild_values(blocks, 1)[:blocks]
-        planes = INT4.encode(values, scratch)
-        targets = [wild_values(blocks, 2) for _ in range(3)]
-        INT4.add(planes, targets[0], scratch)
-        INT4.add(planes, targets[1], scratch, sign=-1)
-        INT4.add(planes, targets[2], scratch, factors.abs().clamp(max=100).view(-1, 1))
-        return [*planes, values + 0.0, *targets], INT4.squares(planes, scratch)
+        values = wild_values(blocks, 0)
+        return list(CODECS[name].encode(values, torch.empty_like(values))), [values + 0.0]
+
+    compiled, plain = both_ways(monkeypatch, work)
+    assert compiled[0] == plain[0]
+    assert_same_bits(compiled[1], plain[1])
+
+
+def test_int2_encodes_alike_but_for_the_rounding_of_its_sums(monkeypatch):
+    def work():
+        values = wild_values(2047, 0)
+        CODECS["int2"].encode(values, torch.empty_like(values))
+        return values.view(-1, BLOCK)
+
+    compiled, plain = both_ways(monkeypatch, work)
+    assert (compiled == plain).all(dim=1).float().mean() > 0.97
+
+
+@INTEGERS
+@pytest.mark.parametrize("blocks", [1, 2, 3, 64, 77, 130, 999, 2048])
+def test_any_bytes_decode_alike(monkeypatch, name, blocks):
+    codec, generator = CODECS[name], torch.Generator().manual_seed(0)
+
+    def noise():
+        codes, scales = (torch.randint(256, (n,), generator=generator).byte() for n in codec.sizes(blocks * BLOCK))
+        scales[blocks:] &= 0xBF  # up to 2, of either sign
+        return codes.numpy().tobytes(), scales.numpy().tobytes()
+
+    factors = wild_values(blocks, 1)[:blocks].abs().clamp(max=100).view(-1, 1)
+    terms = [(noise(), None), (noise(), factors), (noise(), factors.flip(0))]
+
+    def work():
+        targets, squares, scratch = [], torch.empty(blocks), torch.empty(blocks * BLOCK)
+        for some, sign in ((terms[:1], 1), (terms[:1], -1), (terms[1:2], 1), (terms * 3, 1)):
+            targets.append(wild_values(blocks, 2))
+            codec.add(some, targets[-1], scratch, sign)
+        codec.squares(terms[0][0], squares, scratch)
+        return targets, squares
 
     compiled, plain = both_ways(monkeypatch, work)
     assert_same_bits(compiled[0], plain[0])
     torch.testing.assert_close(compiled[1], plain[1], rtol=1e-5, atol=1e-37)
 
 
-def test_any_bytes_decode_alike(monkeypatch):
-    generator = torch.Generator().manual_seed(0)
-    planes = [torch.randint(256, (size,), dtype=torch.uint8, generator=generator) for size in INT4.sizes(999 * BLOCK)]
-    planes[1][999:] &= 0xBF  # scales up to 2, of either sign
-
-    def work():
-        target = wild_values(999, 3)
-        INT4.add(planes, target, torch.empty_like(target))
-        return [target]
-
-    assert_same_bits(*both_ways(monkeypatch, work))
-
-
+@INTEGERS
+@pytest.mark.parametrize("blocks", [3, 64])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_what_is_not_finite_shows_in_its_block(monkeypatch, value):
+def test_what_is_not_finite_shows_in_its_block(monkeypatch, name, blocks, value):
     def work():
-        values, scratch = torch.ones(3 * BLOCK).index_fill_(0, torch.tensor(70), value), torch.empty(3 * BLOCK)
-        return INT4.squares(INT4.encode(values, scratch), scratch).isfinite().tolist()
+        values, scratch, squares = torch.ones(blocks * BLOCK), torch.empty(blocks * BLOCK), torch.empty(blocks)
+        values[70] = value
+        CODECS[name].squares(CODECS[name].encode(values, scratch), squares, scratch)
+        return squares.isfinite().tolist()
 
-    assert both_ways(monkeypatch, work) == ([True, False, True],) * 2
+    assert both_ways(monkeypatch, work) == ([block != 1 for block in range(blocks)],) * 2
 
 
-def test_planes_of_another_size_never_reach_a_kernel():
-    planes = INT4.encode(torch.ones(BLOCK), torch.empty(BLOCK))
+def test_nothing_of_another_size_reaches_a_kernel():
+    short, long = (INT4.encode(torch.ones(n * BLOCK), torch.empty(n * BLOCK)) for n in (1, 4))
+    target, scratch = torch.zeros(4 * BLOCK), torch.empty(4 * BLOCK)
+    for wrong in ((short, None), (long, torch.ones(3, 1))):
+        with pytest.raises(RuntimeError):
+            INT4.add([wrong], target, scratch)
     with pytest.raises(RuntimeError):
-        INT4.add(planes, torch.zeros(4 * BLOCK), torch.empty(4 * BLOCK))
+        INT4.squares(short, torch.empty(4), scratch)
 
 
 def test_outer_steps(monkeypatch):

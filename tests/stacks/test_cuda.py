@@ -53,6 +53,6 @@ def test_a_gpu_decodes_to_the_same_bits(name):
     planes = codec.encode(values, torch.empty_like(values))
     decoded = []
     for device in ("cpu", "cuda"):
-        rows, scales = codec.expand([plane.to(device) for plane in planes], torch.empty(1 << 14, device=device))
+        rows, scales = codec.expand(planes, torch.empty(1 << 14, device=device))
         decoded.append((rows if scales is None else rows * scales).cpu())
     assert torch.equal(*decoded)

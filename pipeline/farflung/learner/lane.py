@@ -12,6 +12,7 @@ from farflung.core.messages import Abandoned, Call, Notice
 from farflung.core.records import Commit, Rejected
 from farflung.learner.devices import Wait, no_wait
 from farflung.numerics.changes import ChangeWriter, chunks, differs, new_scratch
+from farflung.numerics.memory import zeros
 from farflung.numerics.values import Shape, Values
 
 
@@ -98,7 +99,7 @@ class Lane:
                     exact = published[span][chunk]
                     local[span][chunk].add_(exact - exact.to(dtype))
             # bf16 is ample for an error that is itself a few percent of the change, and halves its memory.
-            error = None if codec == "fp32" else torch.empty(len(local), dtype=torch.bfloat16, device="cpu")
+            error = None if codec == "fp32" else zeros(len(local), torch.bfloat16)
             buffers = self._changed(captured.buffers, self.values.buffers)
             writer = ChangeWriter(codec, len(local), buffers, new_scratch(len(local)))
             for span in chunks(len(local)):

@@ -10,6 +10,7 @@ from farflung.core.records import Stored
 from farflung.learner.devices import Wait
 from farflung.learner.exchange import Exchange
 from farflung.learner.lane import Contribution, Lane
+from farflung.numerics.memory import zeros
 from farflung.numerics.values import Values
 from farflung.transport.runtime import Jobs
 
@@ -29,7 +30,7 @@ class Uploads:
         self._senders = Jobs(exchange.runtime, "upload", THREADS, exchange.failed)
 
     def _new_stage(self) -> torch.Tensor:
-        return torch.empty(self._numel, dtype=torch.float32, device="cpu", pin_memory=self._pinned)
+        return zeros(self._numel, pinned=self._pinned)
 
     def stage(self, lane: Lane) -> tuple[torch.Tensor, Values] | None:
         """Room to capture a fragment in, if there is any."""

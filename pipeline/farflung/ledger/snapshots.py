@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO
 
-import torch
 import xxhash
 from torch import Tensor
 
@@ -83,7 +82,6 @@ def check(ledger: Ledger, commit: Commit, shape: Shape) -> None:
     """Raise unless the commit's snapshot is whole, holding no more than a frame of it in memory."""
     flat = 4 * shape.numel
     buffers = [numel * dtype.itemsize for numel, dtype in shape.buffers]
-    frame = torch.empty(RAW_FRAME_BYTES, dtype=torch.uint8).numpy()
     for part, sizes, expected in (("values", [flat, *buffers], commit.hash), ("outer", [flat] * 2, commit.outer_hash)):
         key, hasher = keys.snapshot(commit.fragment, commit.version, commit.token, part), xxhash.xxh3_128()
         with _scratch_file() as file:
@@ -91,8 +89,7 @@ def check(ledger: Ledger, commit: Commit, shape: Shape) -> None:
             reader = Reader(file, part)
             for size in sizes:
                 for start in range(0, size, RAW_FRAME_BYTES):
-                    reader.frame(frame[: size - start])
-                    hasher.update(frame[: size - start].data)
+                    hasher.update(reader.frame(min(RAW_FRAME_BYTES, size - start)))
             reader.end()
         if hasher.hexdigest() != expected:
             raise CorruptError(f"the stored object {key} is damaged: its hash is not the one in its commit record")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from farflung.core.errors import CorruptError
-from farflung.numerics.codecs import CHUNK, CODECS
-from farflung.numerics.frames import Playback, Reader, Tape, Writer
+from farflung.numerics.codecs import CHUNK, CODECS, Planes
+from farflung.numerics.frames import Playback, Reader, Writer
+from farflung.numerics.tapes import Tape
 from farflung.numerics.values import Shape, Values
 
 
@@ -26,7 +27,7 @@ class ChangeWriter:
         self._file = io.BytesIO()
         self._writer = Writer(self._file, "change", codec=codec, numel=numel, buffers=sorted(buffers))
 
-    def chunk(self, values: Tensor) -> tuple[Tensor, ...]:
+    def chunk(self, values: Tensor) -> Planes:
         """Code the next chunk, leaving its quantisation error in `values`."""
         planes = self._codec.encode(values, self._scratch[: len(values)])
         for plane in planes:
@@ -62,22 +63,10 @@ class ChangeReader:
             raise CorruptError("it names buffers that its layout lacks")
         self._listed: list[int] = sorted(set(listed))
         self.codec = CODECS[codec]
-        self._numel = 0
 
-    def planes(self, numel: int) -> list[Tensor]:
-        """The next chunk's planes, valid until the next call."""
-        if numel != self._numel:
-            self._numel = numel
-            self._planes = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in self.codec.sizes(numel)]
-            self._arrays = [plane.numpy() for plane in self._planes]
-        for array in self._arrays:
-            self._reader.frame(array)
-        return self._planes
-
-    def add(self, target: Tensor, scratch: Tensor, factors: Tensor | None = None) -> None:
-        """Add the next chunk to `target`."""
-        planes = self.planes(len(scratch))
-        self.codec.add(planes if target.is_cpu else [p.to(target.device) for p in planes], target, scratch, factors)
+    def planes(self, numel: int) -> Planes:
+        """The next chunk's."""
+        return [self._reader.frame(size) for size in self.codec.sizes(numel)]
 
     def buffers(self) -> dict[int, Tensor]:
         found = {}
@@ -92,7 +81,8 @@ def apply(payload: bytes, shape: Shape, values: Values) -> None:
     """Add an update to a replica, in place."""
     reader, scratch = ChangeReader(payload, shape), new_scratch(shape.numel, values.parameters.device)
     for span in chunks(shape.numel):
-        reader.add(values.parameters[span], scratch[: span.stop - span.start])
+        numel = span.stop - span.start
+        reader.codec.add([(reader.planes(numel), None)], values.parameters[span], scratch[:numel])
     values.buffers = with_changed(values.buffers, reader.buffers())
 
 

@@ -4,6 +4,7 @@ A quantised value is a small integer times its block's bf16 scale. That product 
 a tensor gives the same bits on any device, with or without fused multiply-add.
 """
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -20,39 +21,60 @@ TINY = 2.0**-100
 """Smaller scales become zero, well clear of the denormals on which devices differ."""
 
 
+Planes = Sequence[bytes]
+
+Term = tuple[Planes, Tensor | None]
+"""A coded chunk, and perhaps a column with a factor for each block, none of them negative."""
+
+
+def _plane(tensor: Tensor) -> bytes:
+    return tensor.view(torch.uint8).cpu().numpy().tobytes()
+
+
+def _tensor(plane: bytes, device: torch.device) -> Tensor:
+    return torch.frombuffer(bytearray(plane), dtype=torch.uint8).to(device)
+
+
+def block_squares(values: Tensor, out: Tensor) -> None:
+    """Each block's sum of squares."""
+    if values.numel() == out.numel() * BLOCK and (library := kernels.serving(values, out)):
+        library.value_squares(out.data_ptr(), values.numel(), values.data_ptr())
+    else:
+        torch.linalg.vector_norm(values.view(-1, BLOCK), dim=1, out=out).square_()
+
+
 class Codec(ABC):
-    """Turns a chunk into byte planes and back. `scratch` is an fp32 tensor of the chunk's size."""
+    """Turns a chunk into byte planes and back. `scratch` is an fp32 tensor of the chunk's size, on its device."""
 
     @abstractmethod
     def sizes(self, numel: int) -> tuple[int, ...]:
         """The bytes in each plane."""
 
     @abstractmethod
-    def encode(self, values: Tensor, scratch: Tensor) -> tuple[Tensor, ...]:
+    def encode(self, values: Tensor, scratch: Tensor) -> Planes:
         """The chunk's planes. `values` is left holding what they miss of it: the error to feed back."""
 
     @abstractmethod
-    def expand(self, planes: Sequence[Tensor], scratch: Tensor) -> tuple[Tensor, Tensor | None]:
+    def expand(self, planes: Planes, scratch: Tensor) -> tuple[Tensor, Tensor | None]:
         """A row of numbers for each block, and the factor by which to multiply each row, if there is one."""
 
-    def squares(self, planes: Sequence[Tensor], scratch: Tensor) -> Tensor:
+    def squares(self, planes: Planes, out: Tensor, scratch: Tensor) -> None:
         """Each block's sum of squares, which is not finite if any of its values is not."""
         rows, scales = self.expand(planes, scratch)
-        norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
-        return (norms if scales is None else norms.mul_(scales.view(-1))).square_()
+        torch.linalg.vector_norm(rows, dim=1, out=out)
+        (out if scales is None else out.mul_(scales.view(-1))).square_()
 
-    def add(
-        self, planes: Sequence[Tensor], target: Tensor, scratch: Tensor, factors: Tensor | None = None, sign: int = 1
-    ) -> None:
-        """Add the chunk to `target` or subtract it, each block times its factor, which is not negative."""
-        rows, scales = self.expand(planes, scratch)
-        if scales is None:
-            target.view(-1, BLOCK).add_(rows if factors is None else rows.mul_(factors), alpha=sign)
-            return
-        if factors is not None:
-            # Cut to 16 significant bits, the factor's product with an 8-bit code is exact.
-            torch.threshold_(scales.mul_(factors), TINY / 256, 0.0).view(torch.int32).bitwise_and_(-256)
-        target.view(-1, BLOCK).addcmul_(rows, scales, value=sign)
+    def add(self, terms: Sequence[Term], target: Tensor, scratch: Tensor, sign: int = 1) -> None:
+        """Add each term in turn to `target`, or subtract it."""
+        for planes, factors in terms:
+            rows, scales = self.expand(planes, scratch)
+            if scales is None:
+                target.view(-1, BLOCK).add_(rows if factors is None else rows.mul_(factors), alpha=sign)
+                continue
+            if factors is not None:
+                # Cut to 16 significant bits, the factor's product with an 8-bit code is exact.
+                torch.threshold_(scales.mul_(factors), TINY / 256, 0.0).view(torch.int32).bitwise_and_(-256)
+            target.view(-1, BLOCK).addcmul_(rows, scales, value=sign)
 
 
 class Floats(Codec):
@@ -62,13 +84,13 @@ class Floats(Codec):
     def sizes(self, numel: int) -> tuple[int, ...]:
         return (numel * self._dtype.itemsize,)
 
-    def encode(self, values: Tensor, scratch: Tensor) -> tuple[Tensor, ...]:
+    def encode(self, values: Tensor, scratch: Tensor) -> Planes:
         rounded = values.to(self._dtype, copy=True)
         values.sub_(rounded)
-        return (rounded.view(torch.uint8),)
+        return (_plane(rounded),)
 
-    def expand(self, planes: Sequence[Tensor], scratch: Tensor) -> tuple[Tensor, Tensor | None]:
-        return scratch.copy_(planes[0].view(self._dtype)).view(-1, BLOCK), None
+    def expand(self, planes: Planes, scratch: Tensor) -> tuple[Tensor, Tensor | None]:
+        return scratch.copy_(_tensor(planes[0], scratch.device).view(self._dtype)).view(-1, BLOCK), None
 
 
 class Integers(Codec):
@@ -101,7 +123,7 @@ class Integers(Codec):
         scales.view(torch.int32).add_(0xFFFF).bitwise_and_(-0x10000)  # up to the next bf16, so that no code overflows
         return scales
 
-    def encode(self, values: Tensor, scratch: Tensor) -> tuple[Tensor, ...]:
+    def encode(self, values: Tensor, scratch: Tensor) -> Planes:
         rows, codes = values.view(-1, BLOCK), scratch.view(-1, BLOCK)
         scales = self._scales(rows, codes)
         torch.mul(rows, scales.reciprocal().nan_to_num_(posinf=0.0), out=codes).round_()
@@ -115,60 +137,57 @@ class Integers(Codec):
             # The shift copies the sign bit into the top byte, which the mask removes again.
             packed.bitwise_or_(stretches[number].bitwise_right_shift_(shift).bitwise_and_(self._low_mask(shift)))
         # The scales' high bytes hardly vary, and compress far better apart from the low ones.
-        return packed.view(torch.uint8), scales.to(torch.bfloat16).view(torch.uint8).t().reshape(-1)
+        return _plane(packed), _plane(scales.to(torch.bfloat16).view(torch.uint8).t().reshape(-1))
 
     def _low_mask(self, shift: int) -> int:
         return (self._mask & 0xFFFFFFFF) >> shift
 
-    def expand(self, planes: Sequence[Tensor], scratch: Tensor) -> tuple[Tensor, Tensor | None]:
-        packed, stretches = planes[0].view(torch.int32), scratch.view(self._per_byte, -1)
+    def expand(self, planes: Planes, scratch: Tensor) -> tuple[Tensor, Tensor | None]:
+        packed, stretches = _tensor(planes[0], scratch.device).view(torch.int32), scratch.view(self._per_byte, -1)
         for number in range(self._per_byte):
             # Left in the top bits of its byte, a code reads as itself times a power of two, sign included.
             shifted = packed << (number * self._bits) if number else packed
             stretches[number].copy_((shifted & self._mask).view(torch.int8))
-        low, high = planes[1].view(2, -1, 1).to(torch.int32)
+        low, high = _tensor(planes[1], scratch.device).view(2, -1, 1).to(torch.int32)
         scales = low.add_(high, alpha=256).bitwise_left_shift_(16).view(torch.float32).abs_()
         return scratch.view(-1, BLOCK), torch.threshold_(scales, TINY, 0.0).mul_(2.0 ** (self._bits - 8))
 
 
-class Int4(Integers):
-    """The default codec, and so the one that has compiled kernels for the CPU."""
+class Compiled(Integers):
+    """The same through the kernels, where there are any for the tensors. What does not fit is PyTorch's to refuse."""
 
-    def __init__(self) -> None:
-        super().__init__(4)
+    def _fit(self, planes: Planes, numel: int) -> bool:
+        return len(planes) == 2 and (len(planes[0]), len(planes[1])) == self.sizes(numel) and not numel % BLOCK
 
-    def _fits(self, values: Tensor, planes: Sequence[Tensor]) -> bool:
-        """The kernels trust their arguments."""
+    def encode(self, values: Tensor, scratch: Tensor) -> Planes:
         numel = values.numel()
-        whole = values.dtype == torch.float32 and numel % BLOCK == 0
-        return whole and tuple(plane.nbytes for plane in planes) == self.sizes(numel)
+        if numel % BLOCK or not (library := kernels.serving(values)):
+            return super().encode(values, scratch)
+        planes = [ctypes.create_string_buffer(size) for size in self.sizes(numel)]
+        library.encode(values.data_ptr(), numel, self._bits, *planes)
+        return [plane.raw for plane in planes]
 
-    def encode(self, values: Tensor, scratch: Tensor) -> tuple[Tensor, ...]:
-        planes = tuple(torch.empty(size, dtype=torch.uint8, device="cpu") for size in self.sizes(len(values)))
-        if self._fits(values, planes) and kernels.run("encode", values, len(values), *planes):
-            return planes
-        return super().encode(values, scratch)
+    def squares(self, planes: Planes, out: Tensor, scratch: Tensor) -> None:
+        numel = out.numel() * BLOCK
+        if self._fit(planes, numel) and (library := kernels.serving(out)):
+            library.squares(out.data_ptr(), numel, self._bits, *planes)
+        else:
+            super().squares(planes, out, scratch)
 
-    def squares(self, planes: Sequence[Tensor], scratch: Tensor) -> Tensor:
-        numel = scratch.numel()
-        out = scratch.new_empty(numel // BLOCK)
-        if self._fits(scratch, planes) and kernels.run("squares", out, numel, *planes):
-            return out
-        return super().squares(planes, scratch)
-
-    def add(
-        self, planes: Sequence[Tensor], target: Tensor, scratch: Tensor, factors: Tensor | None = None, sign: int = 1
-    ) -> None:
-        numel = target.numel()
-        fits = self._fits(target, planes) and (factors is None or factors.nbytes * BLOCK == 4 * numel)
-        if not (fits and kernels.run("add", target, numel, *planes, factors, sign)):
-            super().add(planes, target, scratch, factors, sign)
+    def add(self, terms: Sequence[Term], target: Tensor, scratch: Tensor, sign: int = 1) -> None:
+        numel, columns = target.numel(), [factors for _, factors in terms if factors is not None]
+        fit = all(self._fit(planes, numel) for planes, _ in terms) and all(c.numel() * BLOCK == numel for c in columns)
+        if fit and (library := kernels.serving(target, *columns)):
+            table = [entry for planes, f in terms for entry in (*planes, None if f is None else f.data_ptr())]
+            library.add(target.data_ptr(), numel, self._bits, kernels.pointers(table), len(terms), sign)
+        else:
+            super().add(terms, target, scratch, sign)
 
 
 CODECS: dict[str, Codec] = {
     "fp32": Floats(torch.float32),
     "bf16": Floats(torch.bfloat16),
-    "int8": Integers(8),
-    "int4": Int4(),
-    "int2": Integers(2),
+    "int8": Compiled(8),
+    "int4": Compiled(4),
+    "int2": Compiled(2),
 }

@@ -5,17 +5,16 @@ The reader is told each frame's size by the layout, and never takes one from the
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 import msgpack
-import numpy as np
 import torch
 import zstandard
 from torch import Tensor
 
 from farflung.core.errors import CorruptError
 from farflung.core.wire import FORMAT, check_format, unpack_map
+from farflung.numerics.tapes import Tape
 
 MAGIC = b"FARF"
 RAW_FRAME_BYTES = 1 << 20
@@ -53,23 +52,14 @@ class Writer:
         self._file.write(_LENGTH.pack(len(data)))
         self._file.write(data)
 
-    def frame(self, data: Tensor, compress: bool = True) -> None:
+    def frame(self, raw: bytes | memoryview, compress: bool = True) -> None:
         """One frame of bytes. It is stored as it is unless zstd makes it shorter."""
-        raw = data.cpu().numpy().data
         packed = self._compressor.compress(raw) if compress else raw
         self._put(packed if len(packed) < len(raw) else raw)
 
     def tensor(self, tensor: Tensor, compress: bool = True) -> None:
         for stretch in _stretches(tensor):
-            self.frame(stretch, compress)
-
-
-@dataclass
-class Tape:
-    """A payload's frames as they decompressed, for a second reading at no cost."""
-
-    header: dict[str, Any] = field(default_factory=dict)
-    frames: list[bytes] = field(default_factory=list)
+            self.frame(stretch.cpu().numpy().data, compress)
 
 
 class Reader:
@@ -97,9 +87,8 @@ class Reader:
             raise CorruptError("it is truncated")
         return data
 
-    def frame(self, out: "np.ndarray[Any, Any]") -> None:
-        """Fill a byte array from the next frame."""
-        size = len(out)
+    def frame(self, size: int) -> bytes:
+        """The next frame, which must come to `size` bytes."""
         data = self._take(size)
         if len(data) < size:
             try:
@@ -108,15 +97,15 @@ class Reader:
                 data = self._decompressor.decompress(data, allow_extra_data=False)
             except zstandard.ZstdError as error:
                 raise CorruptError("a frame does not decompress") from error
-        out.data[:] = data
         if self._record:
             self._record.frames.append(data)
+        return data
 
     def tensor(self, out: Tensor) -> Tensor:
         if out.numel() and as_bytes(out).data_ptr() != out.data_ptr():
             return out.copy_(self.tensor(torch.empty(out.shape, dtype=out.dtype, device="cpu")))
         for stretch in _stretches(out):
-            self.frame(stretch.numpy())
+            stretch.numpy().data[:] = self.frame(len(stretch))
         return out
 
     def end(self) -> None:
@@ -130,8 +119,8 @@ class Playback(Reader):
     def __init__(self, tape: Tape) -> None:
         self.header, self._frames = tape.header, iter(tape.frames)
 
-    def frame(self, out: "np.ndarray[Any, Any]") -> None:
-        out.data[:] = next(self._frames)
+    def frame(self, size: int) -> bytes:
+        return next(self._frames)
 
     def end(self) -> None:
         """The recording has checked that."""

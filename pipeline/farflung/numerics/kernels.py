@@ -2,15 +2,18 @@
 
 import ctypes
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-_POINTER, _COUNT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+_POINTER, _COUNT, _BITS, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_float
 _SIGNATURES = {
-    "encode": (_POINTER, _POINTER),
-    "add": (_POINTER, _POINTER, _POINTER, _FLOAT),
-    "squares": (_POINTER, _POINTER),
+    "encode": (_BITS, _POINTER, _POINTER),
+    "add": (_BITS, _POINTER, _COUNT, _FLOAT),
+    "squares": (_BITS, _POINTER, _POINTER),
+    "value_squares": (_POINTER,),
     "nesterov": (_POINTER, _POINTER, _POINTER, _FLOAT, _FLOAT),
 }
 
@@ -33,17 +36,14 @@ def _load() -> ctypes.CDLL | None:
 library = _load()
 
 
-def run(name: str, first: Tensor, count: int, *rest: Tensor | float | None) -> bool:
-    """Run a kernel if there is one for these tensors, whose types and sizes are the caller's to get right."""
-    if library is None:
-        return False
-    arguments: list[int | float | None] = []
-    for argument in (first, count, *rest):
-        if not isinstance(argument, Tensor):
-            arguments.append(argument)
-        elif argument.is_cpu and argument.is_contiguous():
-            arguments.append(argument.data_ptr())
-        else:
-            return False
-    getattr(library, name)(*arguments)
-    return True
+def serving(*tensors: Tensor) -> ctypes.CDLL | None:
+    """The kernels, if they can work on these tensors. They trust their caller to get the sizes right."""
+    for tensor in tensors:
+        if not (tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous()):
+            return None
+    return library
+
+
+def pointers(targets: Sequence[bytes | int | None]) -> "ctypes.Array[ctypes.c_char_p]":
+    """An array that points at bytes, without copying them, and at addresses."""
+    return (ctypes.c_char_p * len(targets))(*targets)

@@ -6,13 +6,16 @@ record stores. All else here is elementwise, in a fixed order, and either unfuse
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from farflung.core.layout import BLOCK
-from farflung.numerics.changes import ChangeReader, chunks, differs, new_scratch
-from farflung.numerics.frames import Tape
+from farflung.numerics.changes import ChangeReader, differs, new_scratch
+from farflung.numerics.codecs import CHUNK, block_squares
+from farflung.numerics.memory import zeros
+from farflung.numerics.tapes import Tape
 from farflung.numerics.values import Shape
 
 NEGLIGIBLE = 0.01
@@ -20,19 +23,20 @@ NEGLIGIBLE = 0.01
 
 _GROUP = 16
 _GROUP_BYTES = 64 << 20
+_CHUNK_BLOCKS = CHUNK // BLOCK
 
 
 def measure(payload: bytes, shape: Shape, published: Sequence[Tensor], record: Tape | None = None) -> Tensor | None:
     """The norm of each piece of a contribution; None if it is not finite. Raises `CorruptError` if malformed."""
     reader, scratch = ChangeReader(payload, shape, record), new_scratch(shape.numel)
-    squares = []
-    for span in chunks(shape.numel):
-        numel = span.stop - span.start
-        squares.append(reader.codec.squares(reader.planes(numel), scratch[:numel]))
+    squares = torch.empty(shape.numel // BLOCK, dtype=torch.float32, device="cpu")
+    for out in squares.split(_CHUNK_BLOCKS):
+        numel = out.numel() * BLOCK
+        reader.codec.squares(reader.planes(numel), out, scratch if numel == CHUNK else scratch[:numel])
     for index, buffer in reader.buffers().items():
         if buffer.is_floating_point() and (differs(buffer, published[index]) & ~buffer.isfinite()).any():
             return None
-    norms = shape.per_piece(torch.cat(squares)).sqrt_()
+    norms = shape.per_piece(squares).sqrt_()
     return norms if norms.isfinite().all() else None
 
 
@@ -47,10 +51,9 @@ class Blend:
     """Which pieces take RDA."""
     floors: Tensor
 
-    def gains(self, total: Tensor, shape: Shape) -> Tensor:
-        if not self.radial.any():
-            return torch.ones(len(self.radial))
-        reached = shape.per_piece(torch.linalg.vector_norm(total.view(-1, BLOCK), dim=1).square_()).sqrt_()
+    def gains(self, squares: Tensor, shape: Shape) -> Tensor:
+        """`squares` are those of each block of the sum."""
+        reached = shape.per_piece(squares).sqrt_()
         # Directions that cancel leave only noise, so the step fades out instead of blowing that up.
         gains = self.lengths / torch.maximum(reached, self.floors)
         return torch.where(self.radial, gains, 1.0).float()
@@ -87,24 +90,31 @@ def _groups(sources: Sequence[Source]) -> Iterator[range]:
     yield range(start, len(sources))
 
 
-def accumulate(
-    sources: Sequence[Source], coefficients: Tensor, shape: Shape, published: Sequence[Tensor]
-) -> tuple[Tensor, dict[int, Tensor]]:
-    """The sum of the contributions times their coefficients, and the buffers that the merge changes."""
-    total, scratch = torch.empty(shape.numel, dtype=torch.float32), new_scratch(shape.numel)
+@dataclass(frozen=True)
+class Sum:
+    values: Tensor
+    squares: Tensor
+    """Of each block, taken while it is in the cache."""
+    buffers: dict[int, Tensor]
+    """Those that the merge changes."""
+
+
+def accumulate(sources: Sequence[Source], coefficients: Tensor, shape: Shape, published: Sequence[Tensor]) -> Sum:
+    """The contributions times their coefficients."""
+    total, scratch, squares = zeros(shape.numel), new_scratch(shape.numel), zeros(shape.numel // BLOCK)
     buffers = _BufferMean(published)
     for group in _groups(sources):
-        readers = [(ChangeReader(sources[n].read(), shape), shape.per_block(coefficients[n])) for n in group]
-        for span in chunks(shape.numel):
-            target, blocks = total[span], slice(span.start // BLOCK, span.stop // BLOCK)
-            room = scratch[: len(target)]
-            if group.start == 0:
-                target.zero_()
-            for reader, factors in readers:
-                reader.add(target, room, factors[blocks])
-        for number, (reader, _) in zip(group, readers, strict=True):
+        readers = [ChangeReader(sources[number].read(), shape) for number in group]
+        factors = [shape.per_block(coefficients[number]).split(_CHUNK_BLOCKS) for number in group]
+        for target, out, *columns in zip(total.split(CHUNK), squares.split(_CHUNK_BLOCKS), *factors, strict=True):
+            numel = target.numel()
+            for codec, alike in groupby(zip(readers, columns, strict=True), lambda pair: pair[0].codec):
+                codec.add([(reader.planes(numel), column) for reader, column in alike], target, scratch[:numel])
+            if group.stop == len(sources):
+                block_squares(target, out)
+        for number, reader in zip(group, readers, strict=True):
             buffers.add(reader.buffers(), sources[number].share)
-    return total, buffers.changed()
+    return Sum(total, squares, buffers.changed())
 
 
 class _BufferMean:

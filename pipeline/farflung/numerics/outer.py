@@ -13,7 +13,8 @@ from farflung.core.records import Merged, Recipe
 from farflung.core.settings import Settings
 from farflung.numerics import kernels, merge
 from farflung.numerics.changes import ChangeReader, ChangeWriter, chunks, new_scratch, with_changed
-from farflung.numerics.codecs import CODECS, TINY, Codec
+from farflung.numerics.codecs import CODECS, TINY
+from farflung.numerics.memory import zeros
 from farflung.numerics.values import Shape, Values, hash_tensors
 
 
@@ -29,7 +30,7 @@ class OuterState:
 
     @classmethod
     def at_rest(cls, shape: Shape, values: Values) -> "OuterState":
-        return cls(shape, values, torch.zeros_like(values.parameters), torch.zeros_like(values.parameters))
+        return cls(shape, values, zeros(shape.numel), zeros(shape.numel))
 
     def outer_hash(self) -> str:
         return hash_tensors([self.momentum, self.residual])
@@ -45,8 +46,8 @@ class OuterState:
         """Merge, take the outer step in place, and return the update that takes version `base` to the next."""
         shares = [m.share for m in merged]
         blend = merge.blend(settings.merge, self.shape, shares, [m.clip for m in merged], norms)
-        total, buffers = merge.accumulate(sources, blend.coefficients, self.shape, self.values.buffers)
-        gains = blend.gains(total, self.shape)
+        summed = merge.accumulate(sources, blend.coefficients, self.shape, self.values.buffers)
+        total, buffers, gains = summed.values, summed.buffers, blend.gains(summed.squares, self.shape)
         recipe = Recipe(
             outer_lr=outer_lr(settings, shares),
             outer_momentum=outer_momentum(settings, base),
@@ -56,10 +57,10 @@ class OuterState:
         codec, scratch, factors = CODECS[settings.download_codec], new_scratch(len(total)), self.shape.per_block(gains)
         writer = ChangeWriter(settings.download_codec, len(total), buffers, scratch)
         for span in chunks(len(total)):
-            spare = self._nesterov(span, total, factors, recipe, scratch)
-            planes = writer.chunk(spare.copy_(self.residual[span]))
-            # Decoding what was just coded takes the path of every other replica, down to the sign of a zero.
-            self._publish(span, codec, planes, scratch)
+            self._nesterov(span, total, factors, recipe, scratch)
+            # Coding subtracts from the residual exactly what `replay` will. The parameters take every replica's path.
+            planes = writer.chunk(self.residual[span])
+            codec.add([(planes, None)], self.values.parameters[span], scratch[: span.stop - span.start])
         self.values.buffers = with_changed(self.values.buffers, buffers)
         return writer.finish(), recipe
 
@@ -71,7 +72,7 @@ class OuterState:
         coefficients, gains = (
             torch.frombuffer(bytearray(data), dtype=torch.float32) for data in (recipe.coefficients, recipe.gains)
         )
-        total, _ = merge.accumulate(sources, coefficients.view(-1, pieces), self.shape, self.values.buffers)
+        total = merge.accumulate(sources, coefficients.view(-1, pieces), self.shape, self.values.buffers).values
         reader, scratch, factors = (
             ChangeReader(update, self.shape),
             new_scratch(len(total)),
@@ -79,23 +80,22 @@ class OuterState:
         )
         for span in chunks(len(total)):
             self._nesterov(span, total, factors, recipe, scratch)
-            self._publish(span, reader.codec, reader.planes(span.stop - span.start), scratch)
+            room = scratch[: span.stop - span.start]
+            terms = [(reader.planes(len(room)), None)]
+            reader.codec.add(terms, self.values.parameters[span], room)
+            reader.codec.add(terms, self.residual[span], room, sign=-1)
         self.values.buffers = with_changed(self.values.buffers, reader.buffers())
 
-    def _nesterov(self, span: slice, total: Tensor, gains: Tensor, recipe: Recipe, scratch: Tensor) -> Tensor:
-        """Add one chunk's outer step to the residual, and return that chunk of `total`, now free for other use."""
+    def _nesterov(self, span: slice, total: Tensor, gains: Tensor, recipe: Recipe, scratch: Tensor) -> None:
+        """Add one chunk's outer step to the residual, using up that chunk of `total`."""
         change, momentum, residual = total[span], self.momentum[span], self.residual[span]
         gains, rates = gains[span.start // BLOCK : span.stop // BLOCK], (recipe.outer_lr, recipe.outer_momentum)
-        if kernels.run("nesterov", residual, len(residual), momentum, change, gains.float(), *rates):
-            return change
+        if library := kernels.serving(residual, momentum, change, gains):
+            addresses = (tensor.data_ptr() for tensor in (momentum, change, gains))
+            library.nesterov(residual.data_ptr(), residual.numel(), *addresses, *rates)
+            return
         change.view(-1, BLOCK).mul_(gains)
         step = torch.mul(momentum, recipe.outer_momentum, out=scratch[: len(change)]).add_(change)
         torch.ops.aten.hardshrink.out(step, TINY, out=momentum)  # or an idle weight's would decay into slow denormals
         torch.mul(momentum, recipe.outer_momentum, out=step).add_(change).mul_(recipe.outer_lr)
         residual.sub_(step)
-        return change
-
-    def _publish(self, span: slice, codec: Codec, planes: Sequence[Tensor], scratch: Tensor) -> None:
-        room = scratch[: span.stop - span.start]
-        codec.add(planes, self.values.parameters[span], room)
-        codec.add(planes, self.residual[span], room, sign=-1)

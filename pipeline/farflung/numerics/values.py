@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from farflung.core.errors import CorruptError
 from farflung.core.layout import Layout
 from farflung.numerics.frames import as_bytes, size_limit
+from farflung.numerics.memory import zeros
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -36,22 +38,24 @@ class Shape:
     def __init__(self, layout: Layout, index: int) -> None:
         fragment = layout.fragments[index]
         self.numel = fragment.numel
-        self.blocks = torch.tensor([piece.blocks for piece in fragment.pieces])
+        self.blocks = torch.tensor([piece.blocks for piece in fragment.pieces], device="cpu")
+        self._starts = (self.blocks.cumsum(0) - self.blocks).numpy()
         self.embedding = torch.tensor([layout.tensors[piece.tensor].embedding for piece in fragment.pieces])
         self.buffers = [(piece.numel, named_dtype(layout.tensors[piece.tensor].dtype)) for piece in fragment.buffers]
         raw_bytes = 4 * self.numel + sum(numel * dtype.itemsize for numel, dtype in self.buffers)
         self.size_limit = size_limit(raw_bytes, len(self.buffers))
 
     def per_block(self, per_piece: Tensor) -> Tensor:
-        return per_piece.repeat_interleave(self.blocks).view(-1, 1)
+        return torch.from_numpy(per_piece.numpy().repeat(self.blocks.numpy())).view(-1, 1)
 
     def per_piece(self, per_block: Tensor) -> Tensor:
-        """Sums in float64."""
-        return torch.segment_reduce(per_block.double(), "sum", lengths=self.blocks)
+        """Sums, as float64. NumPy adds in pairs, so a long one loses no precision."""
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(np.add.reduceat(per_block.numpy(), self._starts)).double()
 
     def empty(self, pinned: bool = False) -> "Values":
         return Values(
-            torch.empty(self.numel, dtype=torch.float32, device="cpu", pin_memory=pinned),
+            zeros(self.numel, pinned=pinned),
             [torch.empty(numel, dtype=dtype, device="cpu") for numel, dtype in self.buffers],
         )
 

@@ -1,5 +1,6 @@
 """One fragment in the synchronizer that owns it: its outer state, and the writes that move it on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,26 +10,27 @@ from torch import Tensor
 from farflung.core import keys
 from farflung.core.errors import CorruptError, NewerFormatError
 from farflung.core.events import Checked, Fetch, Merge, RollBack
-from farflung.core.records import Commit, Merged
+from farflung.core.records import Commit, Merged, Stored
 from farflung.core.settings import Settings
 from farflung.ledger import versions
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.pins import snapshot_commits
 from farflung.ledger.snapshots import Spooled
-from farflung.numerics.frames import Tape
 from farflung.numerics.merge import Source, measure
+from farflung.numerics.tapes import Spool, Tape
 from farflung.numerics.values import Shape
 from farflung.transport.store import MissingError
 
-MIN_HELD_BYTES = 64 << 20
+MIN_HELD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class _Held:
     key: str
     norms: Tensor
-    tape: Tape | None
-    """None beyond the shard's budget: the merge then fetches it again."""
+    read: Callable[[], bytes | Tape]
+    in_memory: int = 0
+    """The bytes of it that count against the shard's budget."""
 
 
 class Shard:
@@ -39,6 +41,7 @@ class Shard:
         self._shape = shape = Shape(ledger.require_genesis().layout, index)
         self.head, self._state = versions.newest(ledger, index, lambda head: versions.outer_at(ledger, head, shape))
         self._held: dict[str, _Held] = {}
+        self._spool = Spool()
         self._budget = max(MIN_HELD_BYTES, 4 * shape.numel)
         version = self.head.version
         self.uploading = False
@@ -52,9 +55,7 @@ class Shard:
         return self._ledger.store.exists(keys.commit(self.index, self.head.version + 1))
 
     def check(self, fetch: Fetch) -> Checked:
-        outcome = partial(Checked, self.index, fetch.stored.key)
-        held = sum(len(frame) for entry in list(self._held.values()) if entry.tape for frame in entry.tape.frames)
-        tape = Tape() if held < self._budget else None
+        outcome, tape = partial(Checked, self.index, fetch.stored.key), Tape()
         try:
             payload = self._ledger.get(fetch.stored, self._shape.size_limit)
             norms = measure(payload, self._shape, self._state.values.buffers, tape)
@@ -65,18 +66,26 @@ class Shard:
         if norms is None:
             return outcome(fault="not finite")
         if fetch.base == self.head.version:
-            self._held[fetch.learner] = _Held(fetch.stored.key, norms, tape)
+            self._held[fetch.learner] = self._hold(fetch.stored, norms, tape)
         return outcome(norm=float(torch.linalg.vector_norm(norms)))
 
+    def _hold(self, stored: Stored, norms: Tensor, tape: Tape) -> _Held:
+        """In memory up to the budget, and then on disk. If that is full, the merge fetches it again."""
+        if sum(held.in_memory for held in list(self._held.values())) < self._budget:
+            return _Held(stored.key, norms, lambda: tape, tape.size)
+        try:
+            return _Held(stored.key, norms, self._spool.keep(tape))
+        except OSError:
+            return _Held(stored.key, norms, partial(self._ledger.get, stored, self._shape.size_limit))
+
     def _source(self, entry: Merged) -> tuple[Source, Tensor]:
-        read = partial(self._ledger.get, entry.stored, self._shape.size_limit)
         held = self._held.get(entry.learner)
         if held is None or held.key != entry.stored.key:  # the learner sent another while the round closed
+            read = partial(self._ledger.get, entry.stored, self._shape.size_limit)
             norms = measure(read(), self._shape, self._state.values.buffers)
             assert norms is not None, "the same bytes were finite before"
-            held = _Held(entry.stored.key, norms, None)
-        tape = held.tape
-        return Source(entry.stored.size, read if tape is None else lambda: tape, entry.share), held.norms
+            held = _Held(entry.stored.key, norms, read)
+        return Source(entry.stored.size, held.read, entry.share), held.norms
 
     def merge(self, merge: Merge) -> Commit | None:
         """The next version; None if a rival committed it first."""
@@ -120,7 +129,7 @@ class Shard:
         # Only this create-only write stands between that and a fork.
         if not self._ledger.write_once(keys.commit(self.index, commit.version), commit):
             return None
-        self.head, self._held = commit, {}
+        self.head, self._held, self._spool = commit, {}, Spool()
         return commit
 
     def spool_if_due(self, settings: Settings) -> Spooled | None:
