@@ -58,7 +58,7 @@ def test_a_days_traffic_and_cost_by_hand():
     download = 100 * 4 * 1e9 * 3.65 / 8  # intervals a day, learners, parameters, bytes each
     assert found["bytes_down_per_day"] == found["bytes_up_per_day"] == download
     assert found["egress_usd_per_day"] == pytest.approx(download / 1e9 * 0.09)
-    assert 12e9 < found["synchronizer_memory_bytes"] < 13e9 and 6e9 < found["learner_memory_bytes"] < 7e9
+    assert 12e9 < found["synchronizer_memory_bytes"] < 13e9 and 5e9 < found["learner_memory_bytes"] < 6e9
 
 
 def test_a_slower_link_or_a_wider_codec_needs_a_longer_interval():

@@ -68,6 +68,8 @@ class World:
             "learner_timeout_s": 3,
             "save_every": choose([0, 1]),
         }
+        if self.settings["mode"] == "decoupled":
+            self.settings["warm_up_rounds"] = choose([0, 8])
         self.ledger = self._ledger(Process(self.clock, "checks"), Observed, create=True)
         self.processes = {}
         self.held = {}

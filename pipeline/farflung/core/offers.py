@@ -87,10 +87,18 @@ class Offers:
         for offer in self.latest.values():
             offer.passed_over = True
 
+    def _sizes(self, control: Control) -> dict[str, Size]:
+        weighty = sorted(self.weighty(control).items())
+        return {name: (offer.norm, offer.notice.steps) for name, offer in weighty if offer.norm is not None}
+
+    def usable(self, control: Control, recent: Sequence[Size]) -> int:
+        """How many `judge` would merge, at a small part of its cost."""
+        sizes = self._sizes(control)
+        return len(sizes) - len(screen(sizes, recent).rejected)
+
     def judge(self, control: Control, recent: Sequence[Size]) -> Verdict:
         """What a round that closed now would merge and reject, each in name order."""
-        weighty = self.weighty(control)
-        sizes = {name: (o.norm, o.notice.steps) for name, o in sorted(weighty.items()) if o.norm is not None}
+        sizes = self._sizes(control)
         screening = screen(sizes, recent)
         rejected = tuple(
             Rejected(learner=name, key=offer.stored.key, reason=reason)
@@ -98,7 +106,7 @@ class Offers:
             if offer.stored and not control.holds(name) and (reason := offer.fault or screening.rejected.get(name))
         )
         names = [name for name in sizes if name not in screening.rejected]
-        notices = [weighty[name].notice for name in names]
+        notices = [self.latest[name].notice for name in names]
         merits = [merit(control.settings, notice.steps, notice.tokens) for notice in notices]
         parts = shares(merits, [control.weight(name) for name in names]) if names else []
         merged = tuple(
@@ -113,6 +121,6 @@ class Offers:
                 clip=screening.clipped.get(name, 1.0),
             )
             for name, notice, share in zip(names, notices, parts, strict=True)
-            if (stored := weighty[name].stored)
+            if (stored := self.latest[name].stored)
         )
         return Verdict(merged, rejected, screening.recent)

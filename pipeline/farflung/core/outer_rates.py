@@ -27,4 +27,6 @@ def outer_momentum(settings: Settings, base: int) -> float:
     """The first changes are far larger than later ones, and momentum would carry them on long past their use."""
     if settings.outer_momentum != "auto":
         return settings.outer_momentum
-    return MOMENTUM * min(1.0, base / max(FEWEST_WARM_UP_ROUNDS, WARM_UP_STEPS / settings.sync_every))
+    short = min(base, settings.warm_up_rounds)
+    steps = sum(map(settings.interval, range(short))) + (base - short) * settings.sync_every
+    return MOMENTUM * min(1.0, base / FEWEST_WARM_UP_ROUNDS, steps / WARM_UP_STEPS)

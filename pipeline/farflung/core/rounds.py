@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from farflung.core.cadence import Cadence
 from farflung.core.control import Change, Control
 from farflung.core.events import Action, Amend, Announce, Merge, RollBack
 from farflung.core.grace import Grace
@@ -40,7 +41,8 @@ def _learners(count: int) -> str:
 
 class Round:
     def __init__(self, head: Commit, fragments: int, shared: Shared) -> None:
-        self.index, self._fragments, self._shared = head.fragment, fragments, shared
+        self.index, self._shared = head.fragment, shared
+        self._cadence = Cadence(self.index, fragments, shared.roster)
         self._grace = Grace()
         self._strikes: Counter[str] = Counter()
         self._calls: deque[tuple[int, float]] = deque(maxlen=8)
@@ -51,8 +53,6 @@ class Round:
         }
         self._call = 0
         self._called_at = self._closed_at = self._repeat_at = 0.0
-        self._called_clock = self._closed_clock = self._landed_clock = shared.roster.clock
-        self._inherited = True
         self._open(head)
 
     def _open(self, head: Commit) -> None:
@@ -66,7 +66,6 @@ class Round:
         self._window_s: float | None = None
         self._ending_since: float | None = None
         self._abandoned: Announce | None = None
-        self._retry_clock = 0.0
         self._rejected: deque[Rejected] = deque(maxlen=64)
         self._late: set[str] = set()
 
@@ -76,8 +75,7 @@ class Round:
             self._grace.saw_round(self._quorum_at - self._called_at, now - self._closed_at, roster.live)
         self._seen = {name: seen for name, seen in self._seen.items() if name in roster.members}
         self._strikes = Counter({name: n for name, n in self._strikes.items() if name in roster.members})
-        self._landed_clock = roster.clock
-        self._inherited = False
+        self._cadence.landed()
         self._open(commit)
 
     def decide(self, now: float) -> Iterator[Action]:
@@ -129,6 +127,9 @@ class Round:
     def _enter(self, phase: Phase, reason: str) -> None:
         self._phase, self._reason = phase, reason
 
+    def _verdict(self) -> Verdict:
+        return self.offers.judge(self._shared.control, self.head.sizes)
+
     def _take_notices(self, now: float) -> None:
         for name, (incarnation, notice) in self._shared.roster.notices[self.index].items():
             if notice.base > self.head.version or self._seen.get(name, (-1, -1)) >= (incarnation, notice.serial):
@@ -158,16 +159,6 @@ class Round:
         offers = self.offers.weighty(self._shared.control)
         return [name for name in offers if name not in self._shared.roster.working and not offers[name].passed_over]
 
-    def _due_clock(self) -> float:
-        """The next time that the clock passes this fragment's phase, but not so soon that little would be sent."""
-        settings = self._shared.control.settings
-        interval, phase = settings.sync_every, settings.phase(self.index, self._fragments)
-        if self._inherited and self.head.version == 0 and not self._calls:
-            return self._called_clock + interval + phase
-        due = phase + interval * ((self._called_clock - phase) // interval + 1)
-        gap = min(interval / 2, interval - settings.overlap_steps)
-        return max(due, self._landed_clock + gap, self._retry_clock)
-
     def _call_if_due(self, now: float) -> None:
         shared, roster = self._shared, self._shared.roster
         if shortfall := self._shortfall():
@@ -175,14 +166,15 @@ class Round:
             return
         stranded = self._left_behind() and len(roster.weighted) < shared.control.settings.quorum
         # Answers that we never called for: the last owner went away in mid-round.
-        orphaned = self._inherited and not self._calls and any(o.notice.call for o in self.offers.latest.values())
-        steps_left = self._due_clock() - roster.clock
+        orphaned = self._cadence.fresh and any(o.notice.call for o in self.offers.latest.values())
+        steps_left = self._cadence.steps_left(shared.control.settings, self.head)
         if steps_left > 0 and not stranded and not orphaned:
             self._blocked = self._abandoned is not None
             self._reason = self._abandoned.reason if self._abandoned else f"is due in {steps_left:.0f} steps"
             return
         shared.next_call += 1
-        self._call, self._called_at, self._called_clock, self._repeat_at = shared.next_call, now, roster.clock, now
+        self._call, self._called_at, self._repeat_at = shared.next_call, now, now
+        self._cadence.called()
         self._calls.append((self._call, now))
         self._quorum_at = None
         self._enter("called", "is due")
@@ -191,15 +183,14 @@ class Round:
         roster, control = self._shared.roster, self._shared.control
         offers = self.offers.latest
         self._missing = roster.working - self.offers.answering(self._call, self._called_at)
-        verdict = self.offers.judge(control, self.head.sizes)
         unchecked = [offer for offer in offers.values() if offer.unchecked]
         all_in = not self._missing and not unchecked and not roster.unsure
-        short = control.settings.quorum - len(verdict.merged)
+        short = control.settings.quorum - self.offers.usable(control, self.head.sizes)
         if short > 0:
             self._quorum_at = None
             self._enter("called", f"waits for {_learners(short)}")
             if all_in:
-                yield from self._abandon(now, verdict)
+                yield from self._abandon(now, self._verdict())
             return
         if self._quorum_at is None:
             self._quorum_at = now
@@ -208,11 +199,11 @@ class Round:
         )
         deadline = self._quorum_at + self._window_s
         if all_in:
-            yield from self._close(now, verdict, "every learner answered")
+            yield from self._close(now, self._verdict(), "every learner answered")
         elif self._missing and now >= deadline and not any(offer.arrived_at <= deadline for offer in unchecked):
             for name in self._missing:
                 self._grace.saw_silence(name, now - self._called_at)
-            yield from self._close(now, verdict, f"the grace window of {self._window_s:.2f} s ran out")
+            yield from self._close(now, self._verdict(), f"the grace window of {self._window_s:.2f} s ran out")
         elif self._missing:
             self._enter("grace", f"has its quorum, and gives {_learners(len(self._missing))} time")
         else:
@@ -241,7 +232,7 @@ class Round:
         self._enter("called", f"waits for {_learners(waiting)}")
         if waiting or roster.unsure:
             return
-        verdict = self.offers.judge(control, self.head.sizes)
+        verdict = self._verdict()
         if len(verdict.merged) >= control.settings.quorum:
             self._call = slot
             yield from self._close(now, verdict, "every member answered")
@@ -267,7 +258,7 @@ class Round:
             unchecked = any(offer.unchecked for offer in self.offers.latest.values())
             if unchecked or ((self._missing or roster.unsure) and now < deadline):
                 return
-            verdict = self.offers.judge(shared.control, self.head.sizes)
+            verdict = self._verdict()
             if verdict.merged:
                 yield from self._close(now, verdict, "the last round", final=end)
                 return
@@ -280,8 +271,7 @@ class Round:
         self._closed_at = now
         yield from self._strike(verdict)
         lockstep = settings.mode == "lockstep"
-        paced = 0.0 if self._inherited else shared.roster.clock - self._closed_clock
-        self._closed_clock = shared.roster.clock
+        paced = self._cadence.closed()
         yield Merge(
             fragment=self.index,
             base=self.head.version,
@@ -313,7 +303,7 @@ class Round:
             fragment=self.index, base=self.head.version, call=self._call, rejected=tuple(self._rejected)
         )
         self._abandoned, self._repeat_at = Announce(message, self._reason), now
-        self._retry_clock = self._shared.roster.clock + settings.sync_every
+        self._cadence.abandoned(settings)
         self.offers.carry_over(verdict)
         yield from self._strike(verdict)
 

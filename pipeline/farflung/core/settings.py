@@ -2,19 +2,21 @@
 
 import codecs
 import difflib
+import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from farflung.core.errors import UsageError
 from farflung.core.wire import Frozen
 
 CodecName = Literal["int4", "fp32", "bf16", "int8", "int2"]
 _CODECS = "one of int4, fp32, bf16, int8, int2"
+FIRST_INTERVAL = 0.25
 
 
 def _setting(default: Any, allowed: str, description: str, **limits: Any) -> Any:
@@ -34,6 +36,9 @@ class Settings(Frozen):
         "decoupled", "decoupled or lockstep", "Whether learners train on during a round, or wait for it."
     )
     sync_every: int = _whole(24, 1, 10**9, "H: inner steps between two versions of a fragment.")
+    warm_up_rounds: int = _whole(
+        36, 0, 1000, "First rounds, over which the interval grows from H/4 to H. By default none if H is given."
+    )
     fragments: int | None = _whole(None, 1, 4096, "P: parts of the model. By default derived from its size.")
     overlap: int | None = _whole(None, 0, 10**9, "Steps that a round may take. By default H/2, or 0 in lockstep.")
     quorum: int = _whole(1, 1, 10**5, "K: usable contributions that a round needs.")
@@ -68,6 +73,19 @@ class Settings(Frozen):
         False, "true or false", "Accept a store without create-only writes, and promise to run one synchronizer."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_given_interval_holds_from_the_start(cls, values: Any) -> Any:
+        if isinstance(values, dict) and ("sync_every" in values or values.get("mode") == "lockstep"):
+            return {"warm_up_rounds": 0} | values
+        return values
+
+    def interval(self, version: int) -> float:
+        """The steps from this version of a fragment to the next. Learners drift apart fastest when a run is young."""
+        if version >= self.warm_up_rounds:
+            return self.sync_every
+        return max(1.0, self.sync_every * math.pow(FIRST_INTERVAL, 1 - version / self.warm_up_rounds))
+
     @property
     def overlap_steps(self) -> int:
         if self.overlap is not None:
@@ -80,7 +98,8 @@ class Settings(Frozen):
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with changes that are allowed in a live run."""
-        updated = parse_settings(self.model_dump() | dict(changes))
+        kept = self.model_dump(exclude={"warm_up_rounds"} if "sync_every" in changes else None)
+        updated = parse_settings(kept | dict(changes))
         live = LIVE | (LIVE_WHEN_DECOUPLED if self.mode == "decoupled" else set())
         for key in changes:
             if key not in live and getattr(updated, key) != getattr(self, key):
@@ -92,7 +111,7 @@ LIVE = {
     *("quorum", "grace", "outer_lr", "outer_momentum", "keep_versions", "total_tokens"),
     *("snapshot_every", "save_every", "keep_saves", "learner_timeout_s"),
 }
-LIVE_WHEN_DECOUPLED = {"sync_every", "overlap"}
+LIVE_WHEN_DECOUPLED = {"sync_every", "overlap", "warm_up_rounds"}
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
@@ -111,6 +130,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
             f"overlap = {settings.overlap} is impossible with sync_every = {settings.sync_every}; "
             f"it must be from 0 to {settings.sync_every - 1}"
         )
+    if settings.warm_up_rounds and settings.mode == "lockstep":
+        raise UsageError("warm_up_rounds is for decoupled mode, since lockstep keeps to fixed steps; leave it out")
     return settings
 
 

@@ -41,7 +41,7 @@ def found(ledger: Ledger, body: Body, model: nn.Module, name: str, waiting: Call
         body.capture(index, out=values)()
         for piece, span in fragment.spans():
             values.parameters[span.stop : span.stop + -piece.numel % BLOCK].zero_()
-            if not values.parameters[span].isfinite().all():
+            if not all(bound.isfinite() for bound in values.parameters[span].aminmax()):
                 raise mismatch([f"tensor {layout.tensors[piece.tensor].name!r} is not finite, so cannot start a run"])
         hashes.append(values.hash())
         Spooled(values).upload(ledger, index, 0, token)

@@ -12,7 +12,7 @@ from farflung.core.messages import Abandoned, Call, Notice
 from farflung.core.records import Commit, Rejected
 from farflung.learner.devices import Wait, no_wait
 from farflung.numerics.changes import ChangeWriter, chunks, differs, new_scratch
-from farflung.numerics.memory import zeros
+from farflung.numerics.feedback import Feedback
 from farflung.numerics.values import Shape, Values
 
 
@@ -24,7 +24,7 @@ class Contribution:
     steps: int
     tokens: int
     key: str = ""
-    error: Tensor | None = None
+    error: Feedback | None = None
     """What quantisation missed of it; becomes the lane's error feedback if a record lists it as merged."""
     posted: bool = False
     failed: bool = False
@@ -59,7 +59,7 @@ class Lane:
         self.sent: tuple[Contribution, ...] = ()
         """The last two on the adopted version, since a round may close on one while the next uploads."""
         self.notice: Notice | None = None
-        self.error: Tensor | None = None
+        self.error: Feedback | None = None
         spans = fragment.spans()
         self._rounded = [(span, dtype) for (_, span), dtype in zip(spans, dtypes[0], strict=True) if dtype.itemsize < 4]
         self._buffer_dtypes = dtypes[1]
@@ -98,17 +98,16 @@ class Lane:
                 for chunk in chunks(span.stop - span.start):
                     exact = published[span][chunk]
                     local[span][chunk].add_(exact - exact.to(dtype))
-            # bf16 is ample for an error that is itself a few percent of the change, and halves its memory.
-            error = None if codec == "fp32" else zeros(len(local), torch.bfloat16)
-            buffers = self._changed(captured.buffers, self.values.buffers)
-            writer = ChangeWriter(codec, len(local), buffers, new_scratch(len(local)))
+            error = None if codec == "fp32" else Feedback(len(local))
+            buffers, scratch = self._changed(captured.buffers, self.values.buffers), new_scratch(len(local))
+            writer = ChangeWriter(codec, len(local), buffers, scratch)
             for span in chunks(len(local)):
                 change = torch.sub(published[span], local[span], out=local[span])
-                if feedback is not None:
-                    change.add_(feedback[span])
+                if feedback:
+                    feedback.add_to(span, change, scratch[: len(change)])
                 writer.chunk(change)
-                if error is not None:
-                    error[span].copy_(change)
+                if error:
+                    error.keep(span, change, scratch[: len(change)])
             contribution.error = error
         return writer.finish()
 

@@ -46,4 +46,4 @@ def serving(*tensors: Tensor) -> ctypes.CDLL | None:
 
 def pointers(targets: Sequence[bytes | int | None]) -> "ctypes.Array[ctypes.c_char_p]":
     """An array that points at bytes, without copying them, and at addresses."""
-    return (ctypes.c_char_p * len(targets))(*targets)
+    return (ctypes.c_char_p * len(targets))(*targets)  # type: ignore[misc]

@@ -1,6 +1,5 @@
 """A store in an S3-compatible bucket."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from farflung.transport.s3_client import Clients
 from farflung.transport.store import PART_BYTES, Entry, MissingError, Patience, Store, check_size
 from farflung.transport.tls import certificate_fault
 from farflung.transport.urls import redact
+from farflung.transport.windows import STEP_BYTES, SharedFile
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -91,6 +91,7 @@ class S3Store(Store):
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _download(self, key: str, file: IO[bytes], limit: int) -> None:
+        shared = SharedFile(file)
         # Asking for the first part also tells the size, so a small object takes one round trip.
         with self._translated(key):
             try:
@@ -103,38 +104,34 @@ class S3Store(Store):
                 size = int(first.get("ContentRange", "").rpartition("/")[2] or first["ContentLength"])
                 check_size(key, size, limit)
                 check_size(key, first["ContentLength"], limit)
-                received = file.write(first["Body"].read())
-        writing = threading.Lock()
+                shared.reserve(size)
+                received = shared.write(0, first["Body"].iter_chunks(STEP_BYTES))
 
         def part(start: int) -> None:
             with self._translated(key):
                 span = f"bytes={start}-{start + PART_BYTES - 1}"
-                data = self._s3.get_object(**self._at(key), Range=span, IfMatch=first["ETag"])["Body"].read()
-            with writing:
-                file.seek(start)
-                file.write(data)
+                body = self._s3.get_object(**self._at(key), Range=span, IfMatch=first["ETag"])["Body"]
+                with body:
+                    shared.write(start, body.iter_chunks(STEP_BYTES))
 
         self._in_parallel(part, range(received, size, PART_BYTES))
 
     def _upload(self, key: str, file: IO[bytes], size: int) -> None:
+        shared = SharedFile(file)
         if size <= 2 * PART_BYTES:
             with self._translated(key):
-                self._s3.put_object(**self._at(key), Body=file.read())
+                self._s3.put_object(**self._at(key), Body=shared.body(0, size))
             return
         part_bytes = max(PART_BYTES, -(-size // MAX_PARTS))
         with self._translated(key):
             upload = self._at(key)
             upload["UploadId"] = self._s3.create_multipart_upload(**upload)["UploadId"]
-        reading = threading.Lock()
         done: list[CompletedPartTypeDef] = []
 
         def part(start: int) -> None:
-            with reading:
-                file.seek(start)
-                data = file.read(part_bytes)
-            number = start // part_bytes + 1
+            number, body = start // part_bytes + 1, shared.body(start, min(part_bytes, size - start))
             with self._translated(key):
-                etag = self._s3.upload_part(**upload, PartNumber=number, Body=data)["ETag"]
+                etag = self._s3.upload_part(**upload, PartNumber=number, Body=body)["ETag"]
             done.append({"PartNumber": number, "ETag": etag})
 
         try:

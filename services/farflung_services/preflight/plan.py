@@ -27,7 +27,7 @@ ROUND_TRIPS = 4
 NEARLY = 1.5
 """More fragments mean more requests, so the fewest that come this near to the shortest interval are enough."""
 ADAM_BYTES = 8
-LEARNER_BASE_BYTES = 70e6
+LEARNER_BASE_BYTES = 45e6
 """Clients, threads and their buffers."""
 DAY_S = 86_400
 
@@ -173,7 +173,7 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         join_s=(4 * job.parameters + settings.snapshot_every * down * fragments + save) / job.link_bytes_per_s,
         # The published copy and the error feedback; two captures; the feedback and payloads of rounds in flight.
         learner_memory_bytes=round(
-            LEARNER_BASE_BYTES + 6 * job.parameters + 4 * values * min(2, fragments) + in_flight * (2 * values + up)
+            LEARNER_BASE_BYTES + 5 * job.parameters + 4 * values * min(2, fragments) + in_flight * (values + up)
         ),
         # Parameters, momentum and residual; the sum and the held contributions of each open round.
         synchronizer_memory_bytes=round(

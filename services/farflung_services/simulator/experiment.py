@@ -19,7 +19,7 @@ FEWEST_INTERVALS = 4
 @dataclass(frozen=True)
 class Experiment:
     hardware: Hardware = field(default_factory=Hardware)
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings = field(default_factory=lambda: Settings(warm_up_rounds=0))
     step_s: float = 1.0
     flight_steps: int = 2
     duration_s: float | None = None

@@ -1,0 +1,63 @@
+"""When a fragment's next round is due, on the run's step clock."""
+
+import math
+
+from farflung.core.records import Commit
+from farflung.core.roster import Roster
+from farflung.core.settings import Settings
+
+FLIGHTS_AN_INTERVAL = 3
+"""The warm-up never shortens an interval so far that over a third of its steps would be overwritten."""
+
+
+class Cadence:
+    def __init__(self, fragment: int, fragments: int, roster: Roster) -> None:
+        self._place, self._roster = (fragment, fragments), roster
+        self._called = self._closed = self._landed = roster.clock
+        self._retry = 0.0
+        self._inherited = True
+        self.fresh = True
+        """Whether this synchronizer has neither called nor committed the fragment yet."""
+
+    def called(self) -> None:
+        self._called, self.fresh = self._roster.clock, False
+
+    def abandoned(self, settings: Settings) -> None:
+        self._retry = self._roster.clock + settings.sync_every
+
+    def closed(self) -> float:
+        """The steps since the last round closed, or 0 if that was another synchronizer's."""
+        before, self._closed = self._closed, self._roster.clock
+        return 0.0 if self._inherited else self._closed - before
+
+    def landed(self) -> None:
+        self._landed, self._retry = self._roster.clock, 0.0
+        self._inherited = self.fresh = False
+
+    def steps_left(self, settings: Settings, head: Commit) -> float:
+        left = max(self._due(settings, head.version), self._retry) - self._roster.clock
+        if self.fresh and head.version > 0:
+            # The last owner's cadence goes on, so a round that fell due while nobody owned it is called at once.
+            return min(left, settings.interval(head.version) - self._steps_since(head))
+        return left
+
+    def _due(self, settings: Settings, version: int) -> float:
+        """The next time that the clock passes this fragment's phase, but not so soon that little would be sent."""
+        full, phase, interval = settings.sync_every, settings.phase(*self._place), settings.interval(version)
+        if self.fresh and version == 0:
+            return self._called + interval + phase * interval // full
+        gap = min(full / 2, full - settings.overlap_steps)
+        if interval < full:
+            flight = max(0.0, self._landed - self._called)
+            interval = min(full, max(interval, FLIGHTS_AN_INTERVAL * flight))
+            return max(self._called + interval, self._landed + min(gap, interval / 2))
+        return max(phase + full * ((self._called - phase) // full + 1), self._landed + gap)
+
+    def _steps_since(self, head: Commit) -> float:
+        """Judged by the tokens that the fastest learner has trained since the record counted them."""
+        found = -math.inf
+        for name in self._roster.weighted & head.tally.counted.keys():
+            progress, (incarnation, tokens) = self._roster.members[name].progress, head.tally.counted[name]
+            if progress.incarnation == incarnation and progress.tokens:
+                found = max(found, (progress.tokens - tokens) * progress.steps / progress.tokens)
+        return found
