@@ -8,6 +8,8 @@ KINDS = ("gpt", "moe", "vit")
 SHIPPED = {kind: Trial(kind, 4000, points=8) for kind in KINDS}
 SMALL = {kind: Trial(f"small-{kind}", 6000) for kind in KINDS}
 STEADY = SMALL["gpt"]
+EXACT_H = replace(STEADY, settings={"sync_every": 24})
+"""The defaults without the warm-up of H, which lockstep cannot have."""
 EIGHT = Trial("small-gpt", 12000, learners=8)
 DILOCO = {"merge": "mean", "outer_lr": 0.7, "outer_momentum": 0.9}
 
@@ -46,6 +48,9 @@ def _unequal(title: str, **settings: object) -> Row:
 
 TABLES = {
     "shipped": [Row(kind, trial, _parallel(trial)) for kind, trial in SHIPPED.items()],
+    "exact-h": [
+        Row(kind, replace(trial, settings=EXACT_H.settings), _parallel(trial)) for kind, trial in SHIPPED.items()
+    ],
     "small": [Row(trial.recipe, trial, _parallel(trial)) for trial in SMALL.values()],
     "classic": [
         *(_classic(interval) for interval in (24, 100, 500)),
@@ -58,7 +63,7 @@ TABLES = {
         _varied("half of the contributions lost", lost=0.5),
         _varied("learners come and go", scenario="churn"),
         Row("borrowed compute", replace(STEADY, learners=8, scenario="borrowed"), STEADY),
-        _unequal("unequal speeds, K = M, waiting", mode="lockstep", overlap=2),
+        Row("unequal speeds, K = M, waiting", _unequal("", mode="lockstep", overlap=2).trial, EXACT_H),
         _unequal("unequal speeds, K = M", quorum=4),
         _unequal("unequal speeds, K = 1, no grace", grace=0),
         _unequal("unequal speeds, K = 1, grace"),
@@ -67,9 +72,10 @@ TABLES = {
         _set("the mean", merge="mean"),
     ],
     "tuning": [
-        _set("no warm-up", outer_momentum=0.75),
+        Row("no warm-up of H", EXACT_H, STEADY),
+        _set("no warm-up of μ", outer_momentum=0.75),
         _set("the mean, η 0.7, μ 0.9", **DILOCO),
-        _set("H 12", sync_every=12),
+        _set("H 12", sync_every=12, warm_up_rounds=36),
         _set("P 8", fragments=8),
         _varied("8 steps in flight", flight=8),
     ],

@@ -21,7 +21,7 @@ from farflung.numerics.values import Shape
 NEGLIGIBLE = 0.01
 """In RDA, the length below which a vector is too short to have a trustworthy direction, relative to the usual."""
 
-_GROUP = 16
+_GROUP = 8
 _GROUP_BYTES = 64 << 20
 _CHUNK_BLOCKS = CHUNK // BLOCK
 
@@ -114,6 +114,7 @@ def accumulate(sources: Sequence[Source], coefficients: Tensor, shape: Shape, pu
                 block_squares(target, out)
         for number, reader in zip(group, readers, strict=True):
             buffers.add(reader.buffers(), sources[number].share)
+        del readers, reader  # or the next group would be read beside this one
     return Sum(total, squares, buffers.changed())
 
 
