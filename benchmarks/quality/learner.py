@@ -104,15 +104,7 @@ class Learner:
         self.world.hear(progress)
 
     def hear(self, message: Call | Abandoned) -> None:
-        lane = self.lanes[message.fragment]
-        if message.base < lane.adopted.version:
-            return
-        if isinstance(message, Call):
-            lane.call = message
-        else:
-            lane.note_rejections(message.rejected)
-            lane.abandoned = message
-            lane.call = None if lane.call and lane.call.call == message.call else lane.call
+        self.lanes[message.fragment].hear(message)
 
     def download(self, commit: Commit, update: bytes) -> None:
         lane = self.lanes[commit.fragment]

@@ -30,6 +30,8 @@ def test_only_the_default_interval_warms_up_unasked():
     assert parse_settings({"sync_every": 100, "warm_up_rounds": 10}).interval(5) == 50
     with pytest.raises(UsageError, match="warm_up_rounds is for decoupled mode"):
         parse_settings({"mode": "lockstep", "warm_up_rounds": 5})
+    with pytest.raises(UsageError, match="mode cannot change"):
+        default.changed({"mode": "lockstep"})
 
 
 def test_the_momentum_warms_up_over_steps_however_short_the_rounds():

@@ -79,6 +79,7 @@ def test_it_ends_with_a_command_that_creates_the_planned_run():
     settings, found = parse_settings(parse_assignments(words[1::2])), make_plan(JOB, Settings(upload_codec="int8"))
     assert (program, verb, settings.upload_codec) == ("farflung", "init", "int8")
     assert (settings.sync_every, settings.fragments) == (found.sync_every, found.fragments)
+    assert settings.warm_up_rounds == Settings().warm_up_rounds
 
 
 def test_counts_as_people_write_them():

@@ -99,12 +99,12 @@ class Settings(Frozen):
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with changes that are allowed in a live run."""
         kept = self.model_dump(exclude={"warm_up_rounds"} if "sync_every" in changes else None)
-        updated = parse_settings(kept | dict(changes))
+        updated = _each_possible(kept | dict(changes))
         live = LIVE | (LIVE_WHEN_DECOUPLED if self.mode == "decoupled" else set())
         for key in changes:
             if key not in live and getattr(updated, key) != getattr(self, key):
                 raise UsageError(f"{key} cannot change in a live {self.mode} run; these can: {', '.join(sorted(live))}")
-        return updated
+        return _possible_together(updated)
 
 
 LIVE = {
@@ -116,15 +116,22 @@ LIVE_WHEN_DECOUPLED = {"sync_every", "overlap", "warm_up_rounds"}
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Settings from what a person typed."""
+    return _possible_together(_each_possible(values))
+
+
+def _each_possible(values: Mapping[str, Any]) -> Settings:
     for key in values:
         if key not in Settings.model_fields:
             nearest = difflib.get_close_matches(str(key).lower(), Settings.model_fields, n=1, cutoff=0)[0]
             raise UsageError(f"unknown setting {key!r}; did you mean {nearest!r}?")
     try:
-        settings = Settings.model_validate({key: _tidy(key, value) for key, value in values.items()})
+        return Settings.model_validate({key: _tidy(key, value) for key, value in values.items()})
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         raise _impossible(key, values[key]) from None
+
+
+def _possible_together(settings: Settings) -> Settings:
     if settings.overlap_steps >= settings.sync_every:
         raise UsageError(
             f"overlap = {settings.overlap} is impossible with sync_every = {settings.sync_every}; "

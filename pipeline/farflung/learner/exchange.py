@@ -139,16 +139,8 @@ class Exchange:
 
     def _hear(self, lane: Lane, message: Call | Abandoned | Committed) -> None:
         self.downloads.want(lane, message.version if isinstance(message, Committed) else message.base)
-        if isinstance(message, Committed) or message.base < lane.adopted.version:
-            return
-        if isinstance(message, Call):
-            lane.call = message
-        else:
-            lane.note_rejections(message.rejected)
-            lane.abandoned = message
-            if lane.call and lane.call.call == message.call:
-                lane.call = None
-        self.notify()
+        if not isinstance(message, Committed) and lane.hear(message):
+            self.notify()
 
     def _beat(self) -> float:
         accounts, now = self.accounts, self.runtime.now()

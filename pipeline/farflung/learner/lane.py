@@ -87,6 +87,19 @@ class Lane:
         """Whether a newer version is waiting to be adopted."""
         return self.commit.version > self.adopted.version
 
+    def hear(self, message: Call | Abandoned) -> bool:
+        """False for one about a version that the model has left behind."""
+        if message.base < self.adopted.version:
+            return False
+        if isinstance(message, Call):
+            self.call = message
+        else:
+            self.note_rejections(message.rejected)
+            self.abandoned = message
+            if self.call and self.call.call == message.call:
+                self.call = None
+        return True
+
     def encode(self, contribution: Contribution, captured: Values, codec: str) -> bytes | None:
         """Code the change that led to `captured`, using that up. None if its base has been overtaken."""
         with self.lock:

@@ -29,7 +29,8 @@ def plan(
     """Choose the H and P that hide the communication, and estimate memory, traffic and cost."""
     job = Job(parse_count(parameters), step_s, learners, link_mbps, rtt_ms, egress_usd_per_gb, upload_usd_per_gb)
     given = given_settings(config, assignments)
-    found = make_plan(job, parse_settings(given), fixed_interval="sync_every" in given)
+    settings = parse_settings(given)
+    found = make_plan(job, settings, fixed_interval="sync_every" in given)
     if json:
         print(dumps(asdict(found)))
         return
@@ -46,6 +47,8 @@ def plan(
             "a faster link or the int2 codecs would shorten this one."
         )
     chosen = given | {"sync_every": found.sync_every, "fragments": found.fragments}
+    if settings.warm_up_rounds:  # naming the interval would otherwise turn it off
+        chosen["warm_up_rounds"] = settings.warm_up_rounds
     say("\nfarflung init " + " ".join(f"--set {key}={value}" for key, value in chosen.items()))
 
 

@@ -39,9 +39,10 @@ def _summary(status: Status) -> list[str]:
     progress = f"{status.tokens:,} tokens" + (f" of {status.total_tokens:,}" if status.total_tokens else "")
     progress += f", {status.tokens_per_s:,.0f} a second" if status.tokens_per_s else ""
     progress += "" if status.finishes_in_s is None else f", {duration(status.finishes_in_s)} to go"
+    warming_up = any(fragment.version < status.settings.warm_up_rounds for fragment in status.fragments)
     pace = (
         f"quorum {status.quorum} ({figure(status.eligible)} eligible), "
-        f"H {status.settings.sync_every} (effective {figure(status.effective_h)}), "
+        f"H {status.settings.sync_every} (effective {figure(status.effective_h)}{', warming up' if warming_up else ''}), "
         f"goodput {figure(status.goodput, '.1%')}, overwritten {figure(status.overwritten, '.1%')}"
     )
     lines = [f"{progress}; {status.rounds:,} rounds", pace]

@@ -31,6 +31,7 @@ function judge({ state, warnings }) {
 }
 
 function showTiles(status) {
+  const warmingUp = status.fragments.some(({ version }) => version < status.settings.warm_up_rounds);
   const heard = status.bus === "ok";
   const moved = (field) => bytes(status.learners.reduce((sum, learner) => sum + learner[field], 0));
   const budget = status.total_tokens;
@@ -39,7 +40,7 @@ function showTiles(status) {
     ["Time to finish", duration(status.finishes_in_s), `at ${count(status.tokens_per_s)} tokens/s`],
     ["Quorum", String(status.quorum), `${status.eligible ?? "–"} eligible`],
     ["Goodput", percent(status.goodput), `${percent(status.overwritten)} overwritten`],
-    ["Effective H", count(status.effective_h), `set to ${status.settings.sync_every}`],
+    ["Effective H", count(status.effective_h), `${warmingUp ? "warming up" : "set"} to ${status.settings.sync_every}`],
     ["Rounds", count(status.rounds), heard ? `↑${moved("bytes_up")} ↓${moved("bytes_down")}` : ""],
     ["Synchronizers", heard ? String(status.synchronizers.length) : "–", listed(status.synchronizers.map((s) => s.name))],
   ];
