@@ -27,6 +27,10 @@ def _parallel(trial: Trial) -> Trial:
     return replace(trial, parallel=True, settings={})
 
 
+def _against_parallel(title: str, base: Trial, **changes: object) -> Row:
+    return Row(title, replace(base, **changes), _parallel(replace(base, **changes)))
+
+
 def _varied(title: str, base: Trial = STEADY, **changes: object) -> Row:
     return Row(title, replace(base, **changes), base)
 
@@ -47,11 +51,15 @@ def _unequal(title: str, **settings: object) -> Row:
 
 
 TABLES = {
-    "shipped": [Row(kind, trial, _parallel(trial)) for kind, trial in SHIPPED.items()],
-    "exact-h": [
-        Row(kind, replace(trial, settings=EXACT_H.settings), _parallel(trial)) for kind, trial in SHIPPED.items()
+    "shipped": [_against_parallel(kind, trial) for kind, trial in SHIPPED.items()],
+    "controls": [
+        *(
+            _against_parallel(f"{kind}, no warm-up of H", trial, settings=EXACT_H.settings)
+            for kind, trial in SHIPPED.items()
+        ),
+        _against_parallel("gpt, learning rates warm up 5 times as long", SHIPPED["gpt"], lr_warm_up=0.15),
     ],
-    "small": [Row(trial.recipe, trial, _parallel(trial)) for trial in SMALL.values()],
+    "small": [_against_parallel(trial.recipe, trial) for trial in SMALL.values()],
     "classic": [
         *(_classic(interval) for interval in (24, 100, 500)),
         _classic(500, **DILOCO),

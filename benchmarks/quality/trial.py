@@ -8,7 +8,7 @@ from torch import nn
 
 from benchmarks.quality import models
 from farflung.numerics.values import hash_tensors
-from farflung_services.recipes.recipe import Batches
+from farflung_services.recipes.recipe import WARM_UP, Batches
 
 Result = dict[str, Any]
 
@@ -23,6 +23,8 @@ class Trial:
     """Data-parallel training: one optimizer step on every `learners` batches."""
     lr: float | None = None
     """By default the recipe's own."""
+    lr_warm_up: float | None = None
+    """The share of the run over which the learning rate rises. By default the recipe's own."""
     settings: dict[str, Any] = field(default_factory=dict)
     flight: int = 2
     """Steps from sending a fragment to adopting the result, when nobody is late. The paper's τ."""
@@ -68,8 +70,9 @@ class Trainer:
 
     def step(self, sources: list[Batches], trained: int) -> None:
         trial = self._trial
+        factor = self.recipe.schedule(trained / trial.steps, trial.lr_warm_up or WARM_UP)
         for group in self.optimizer.param_groups:
-            group["lr"] = trial.learning_rate * self.recipe.schedule(trained / trial.steps)
+            group["lr"] = trial.learning_rate * factor
         models.backward(trial.recipe, self.model, self._parameters, [next(source) for source in sources], trial.fast)
         self.optimizer.step()
 

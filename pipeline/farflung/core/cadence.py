@@ -7,7 +7,7 @@ from farflung.core.roster import Roster
 from farflung.core.settings import Settings
 
 FLIGHTS_AN_INTERVAL = 3
-"""The warm-up never shortens an interval so far that over a third of its steps would be overwritten."""
+"""The warm-up leaves an interval at least this many times the steps that the last round took from call to commit."""
 
 
 class Cadence:

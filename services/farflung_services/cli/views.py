@@ -40,9 +40,10 @@ def _summary(status: Status) -> list[str]:
     progress += f", {status.tokens_per_s:,.0f} a second" if status.tokens_per_s else ""
     progress += "" if status.finishes_in_s is None else f", {duration(status.finishes_in_s)} to go"
     warming_up = any(fragment.version < status.settings.warm_up_rounds for fragment in status.fragments)
+    effective = figure(status.effective_h) + (", warming up" if warming_up else "")
     pace = (
         f"quorum {status.quorum} ({figure(status.eligible)} eligible), "
-        f"H {status.settings.sync_every} (effective {figure(status.effective_h)}{', warming up' if warming_up else ''}), "
+        f"H {status.settings.sync_every} (effective {effective}), "
         f"goodput {figure(status.goodput, '.1%')}, overwritten {figure(status.overwritten, '.1%')}"
     )
     lines = [f"{progress}; {status.rounds:,} rounds", pace]

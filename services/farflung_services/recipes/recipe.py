@@ -56,11 +56,11 @@ class Recipe(ABC):
         ]
         return torch.optim.AdamW(groups, lr=self.learning_rate, betas=(0.9, 0.99), fused=True)
 
-    def schedule(self, progress: float) -> float:
+    def schedule(self, progress: float, warm_up: float = WARM_UP) -> float:
         """The learning rate's factor: a short warm-up, then cosine decay. It is never zero."""
-        if progress < WARM_UP:
-            return FIRST_FACTOR + (1 - FIRST_FACTOR) * max(0.0, progress) / WARM_UP
-        decayed = min(1.0, (progress - WARM_UP) / (1 - WARM_UP))
+        if progress < warm_up:
+            return FIRST_FACTOR + (1 - FIRST_FACTOR) * max(0.0, progress) / warm_up
+        decayed = min(1.0, (progress - warm_up) / (1 - warm_up))
         return LAST_FACTOR + (1 - LAST_FACTOR) * (1 + math.cos(math.pi * decayed)) / 2
 
     def batches(self, seed: int) -> Batches:
