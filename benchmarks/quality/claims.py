@@ -57,7 +57,10 @@ TABLES = {
             _against_parallel(f"{kind}, no warm-up of H", trial, settings=EXACT_H.settings)
             for kind, trial in SHIPPED.items()
         ),
-        _against_parallel("gpt, learning rates warm up 5 times as long", SHIPPED["gpt"], lr_warm_up=0.15),
+        *(
+            _against_parallel(f"{kind}, learning rates warm up 5 times as long", trial, lr_warm_up=0.15)
+            for kind, trial in SHIPPED.items()
+        ),
     ],
     "small": [_against_parallel(trial.recipe, trial) for trial in SMALL.values()],
     "classic": [
