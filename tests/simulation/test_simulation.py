@@ -69,26 +69,26 @@ def without_forgetting_merged_contributions(patch):
 
 
 def without_the_finite_check(patch):
-    def measure(payload, shape, published):
-        norms = merge.measure(payload, shape, published)
+    def measure(payload, shape, *rest):
+        norms = merge.measure(payload, shape, *rest)
         return shape.blocks.double() / 100 if norms is None else norms
 
     patch.setattr(shard, "measure", measure)
 
 
-@pytest.mark.parametrize(
-    "remove",
-    [
-        without_create_only,
-        without_reloading_after_a_lost_race,
-        without_hashes,
-        without_forgetting_merged_contributions,
-        without_the_finite_check,
-    ],
-)
+HARMS = {
+    without_create_only: "holds another version",
+    without_reloading_after_a_lost_race: "holds another version",
+    without_hashes: "holds another version",
+    without_forgetting_merged_contributions: "applied twice",
+    without_the_finite_check: "weights are not finite",
+}
+
+
+@pytest.mark.parametrize("remove", HARMS)
 def test_it_fails_without_a_safeguard(remove, monkeypatch):
-    """These are the seeds that pass above."""
+    """These are the seeds that pass above. The harm is named, or a patch that merely crashed would count."""
     remove(monkeypatch)
-    with pytest.raises(ViolationError):
+    with pytest.raises(ViolationError, match=HARMS[remove]):
         for seed in range(200):
             World(seed).run()
