@@ -9,6 +9,13 @@ TORCH ?=
 ARGS ?=
 # Test processes that run side by side.
 WORKERS ?= 2
+# For `make gpu`: a Python that already has PyTorch. Nothing is then installed.
+GPU_PYTHON ?=
+# For `make gpu-packages`: the version of that Python.
+GPU_PYTHON_VERSION ?= 3.12
+
+# Whether to look for a CPU build of PyTorch, since pip's build for Linux brings several GB of CUDA libraries.
+CPU_ONLY := $(if $(TORCH),,$(shell [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && echo yes))
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -21,21 +28,29 @@ DEPLOY_TOOLS := mc:minio-client weed:seaweedfs docker-compose:docker-compose hel
 	prometheus:prometheus
 AWS_PROVIDER := terraform-provider-aws=6
 
-.PHONY: peers help demo test lint format servers tools image clean
+.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot image oldest clean
 
 help:
 	@echo "make demo     train a small model on this machine"
-	@echo "make test     run the tests, against real MinIO and Redis"
+	@echo "make check    lint, and run the quick tests that need no server"
+	@echo "make test     run all the tests, against real MinIO and Redis"
 	@echo "make lint     check style, types and the import layers"
 	@echo "make format   fix the style"
 	@echo "make servers  install minio and redis-server into .tools, unless they are on PATH"
 	@echo "make tools    also install what the deployment tests need: about 2 GB"
+	@echo "make skypilot install SkyPilot into .venv/skypilot, so that the tests can use its parsers"
+	@echo "make oldest   run the quick tests with the oldest release of each dependency that is allowed"
 	@echo "make image    follow the Dockerfile's install steps into .venv/image, without a container engine"
 	@echo "make peers    build .peers, in which the benchmarks run beside torchft, GradientMail and Flower"
-	@echo "make clean    delete .venv, .tools and .peers"
+	@echo "make gpu      run the CUDA tests and benchmarks on one card, within 9 minutes"
+	@echo "make gpu-packages  put what that needs into .gpu-packages, for a machine that cannot install anything"
+	@echo "make clean    delete .venv, .tools, .peers and .gpu-packages"
 
 demo: $(VENV)/.runtime
 	@$(BIN)/farflung demo $(ARGS)
+
+check: lint
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "not server and not slow" $(ARGS)
 
 test: $(VENV)/.dev servers
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
@@ -73,6 +88,14 @@ image: $(VENV)/.created
 	rm -rf $(VENV)/image
 	$(BIN)/python tests/deploy/image.py $(VENV)/image
 
+# Apart from the rest, since it holds several of our dependencies back.
+skypilot: $(VENV)/.created
+	$(BIN)/python -m venv $(VENV)/skypilot
+	$(VENV)/skypilot/bin/python -m pip install --disable-pip-version-check --quiet skypilot==0.14.1
+
+oldest:
+	infra/test-oldest.sh $(CURDIR)/$(VENV)/oldest $(ARGS)
+
 # GradientMail needs Python 3.12. One environment holds every system, so that all run on the same PyTorch.
 peers:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.peers" --override-channels --channel conda-forge \
@@ -80,12 +103,24 @@ peers:
 	.peers/bin/python -m pip install --quiet --editable . psutil \
 		torchft==0.2.0 opentelemetry-sdk==1.39.1 'gradientmail[s3,zstd]==0.0.2' flwr==1.42.0
 
+gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
+	PYTHONPATH="$(CURDIR)/pipeline:$(CURDIR)/services$(if $(GPU_PYTHON),:$(CURDIR)/.gpu-packages)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+
+# Installing into .venv also compiles the kernels, which then travel with the checkout.
+gpu-packages: $(VENV)/.runtime
+	rm -rf .gpu-packages
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		| grep -Ev '^(torch|numpy)\b' \
+		| $(INSTALL) --target .gpu-packages --python-version $(GPU_PYTHON_VERSION) --only-binary :all: --no-compile \
+			--requirement /dev/stdin hypothesis psutil pytest pytest-timeout
+
 clean:
-	rm -rf .peers $(VENV) "$(TOOLS)"
+	rm -rf .peers .gpu-packages $(VENV) "$(TOOLS)"
 
 $(VENV)/.created:
 	@test -n "$(PYTHON)" || { echo "Farflung needs Python 3.11 or later; install it, or pass PYTHON=..." >&2; exit 1; }
-	@$(PYTHON) -m venv $(VENV) >&2
+	@$(if $(CPU_ONLY),sh infra/cpu-venv.sh "$(PYTHON)" "$(CURDIR)/$(VENV)",$(PYTHON) -m venv $(VENV)) >&2
 	@touch $@
 
 $(VENV)/.runtime: pyproject.toml pipeline/farflung/numerics/kernels.c $(VENV)/.created

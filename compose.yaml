@@ -1,5 +1,6 @@
 # A whole run on one machine: `docker compose up`, then open
 #   http://127.0.0.1:8470/#token=local-only-admin-token
+# It needs Compose version 2. Choices such as LEARNERS=6 last if they are written in a file named .env.
 # Every password and token in this file is public. They are for this machine alone, so every port binds to loopback.
 name: farflung
 
@@ -7,17 +8,20 @@ x-farflung: &farflung
   image: farflung:local
   pull_policy: never # `init` builds it
   init: true
+  entrypoint: [] # the image's own init is then not needed
   restart: on-failure
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   environment: &environment
-    FARFLUNG_STORE: s3://farflung/${FARFLUNG_RUN:-demo}
+    FARFLUNG_STORE: ${FARFLUNG_RUN:+s3://farflung/${FARFLUNG_RUN}}
+    FARFLUNG_STORE_FILE: /var/lib/farflung/store # the run that was last named
     FARFLUNG_REDIS: redis://:local-only-password@redis:6379
     AWS_ENDPOINT_URL: http://minio:9000
     AWS_ACCESS_KEY_ID: local-only-user
     AWS_SECRET_ACCESS_KEY: local-only-password
     AWS_DEFAULT_REGION: us-east-1
     AWS_EC2_METADATA_DISABLED: "true"
+  volumes: ["names:/var/lib/farflung"]
   depends_on:
     init: {condition: service_completed_successfully}
     redis: {condition: service_healthy}
@@ -64,14 +68,18 @@ services:
       dockerfile: infra/Dockerfile
       args:
         DEVICE: ${DEVICE:-cpu}
-    command: [python, infra/compose/make_bucket.py, farflung, init]
+    command: [python, infra/compose/prepare_run.py]
+    environment:
+      <<: *environment
+      RUN_SETTINGS: ${RUN_SETTINGS-fragments=4}
+      DASHBOARD: http://127.0.0.1:${ADMIN_PORT:-8470}/#token=local-only-admin-token
     restart: "no"
     depends_on:
       minio: {condition: service_healthy}
 
   synchronizer:
     <<: *farflung
-    command: [farflung, sync, --linger, --health-port, "8471"]
+    command: [farflung, sync, --linger, --follow, --health-port, "8471"]
     deploy: {replicas: 2}
     healthcheck:
       <<: *checks
@@ -91,13 +99,16 @@ services:
 
   learner:
     <<: *farflung
-    command: [python, infra/compose/take_name.py, /var/lib/farflung, farflung, train, --threads, "1"]
-    deploy: {replicas: 3}
-    volumes: ["names:/var/lib/farflung"]
+    command: [python, infra/compose/take_name.py, /var/lib/farflung, python, infra/compose/built_in.py, train, --threads, "1"]
+    deploy: {replicas: "${LEARNERS:-3}"}
     # A learner that is told to stop waits up to 60 s for its last work to merge.
     stop_grace_period: 75s
     depends_on:
       synchronizer: {condition: service_healthy}
+
+  evaluator:
+    <<: *farflung
+    command: [python, infra/compose/built_in.py, evaluate, --threads, "1"]
 
   prometheus:
     profiles: [monitoring]

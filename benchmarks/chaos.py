@@ -1,6 +1,6 @@
 """Ten minutes with a fault every ten seconds: is any surviving learner held, and is any commit lost?
 
-    python -m benchmarks.chaos [--minutes M] [--seed S]
+    python -m benchmarks.chaos [--minutes M] [--seed S] [--follow]
 
 Three learners of 8M parameters with steps of 100 ms, two synchronizers, MinIO and Redis, at the default settings.
 """
@@ -14,10 +14,10 @@ from collections import Counter
 from statistics import median
 
 from benchmarks.harness import Site, print_table, site
-from farflung.core import keys
-from farflung.core.errors import FarflungError
-from farflung.core.records import Commit
 from farflung.ledger.verify import verify
+from farflung.schema import keys
+from farflung.schema.errors import FarflungError
+from farflung.schema.records import Commit
 
 EVERY_S, DOWN_S = 10.0, 4.0
 LEARNERS, SYNCHRONIZERS = ("a", "b", "c"), ("s1", "s2")
@@ -28,8 +28,8 @@ FAULTS = (
 
 
 class Storm:
-    def __init__(self, run: Site, seed: int) -> None:
-        self.run, self._random = run, random.Random(seed)
+    def __init__(self, run: Site, seed: int, follow: bool) -> None:
+        self.run, self._random, self._follow = run, random.Random(seed), follow
         self._lives: Counter[str] = Counter()
         self.frozen: dict[str, list[float]] = {}
         """When the process behind each report was frozen."""
@@ -39,7 +39,7 @@ class Storm:
     def launch(self, name: str) -> None:
         self._lives[name] += 1
         if name in SYNCHRONIZERS:
-            self.run.synchronizer(name)
+            self.run.synchronizer(name, *["--follow"] * self._follow)
         else:
             self.run.learner(name, "--layers", 8, "--report-every", 10, report=f"{name}-{self._lives[name]}")
 
@@ -47,7 +47,7 @@ class Storm:
         """Note the commits as they appear, and restart what could not start during an outage."""
         while time.time() < until:
             try:
-                self.seen |= {(head.fragment, head.version): head.token for head in self.run.ledger.heads()}
+                self.seen |= {(head.fragment, head.version): head.nonce for head in self.run.ledger.heads()}
             except FarflungError:
                 continue
             for name, child in list(self.run.processes.children.items()):
@@ -94,11 +94,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--follow", action="store_true", help="start the synchronizers with it")
     options = parser.parse_args()
     count, order = round(options.minutes * 60 / EVERY_S), random.Random(options.seed)
     faults = [fault for _ in range(count) for fault in order.sample(FAULTS, len(FAULTS))][:count]
     with site() as run:
-        storm = Storm(run, options.seed)
+        storm = Storm(run, options.seed, options.follow)
         for name in (*SYNCHRONIZERS, *LEARNERS):
             storm.launch(name)
         run.wait(lambda: min(run.versions()) >= 3, "the first rounds")
@@ -108,8 +109,8 @@ def main() -> None:
             storm.watch(began + (number + 1) * EVERY_S)
         storm.watch(time.time() + EVERY_S)
         commits, report = run.stop(), verify(run.ledger)
-        tokens = {(commit.fragment, commit.version): commit.token for commit in commits}
-        lost = [keys.commit(*place) for place, token in storm.seen.items() if tokens.get(place) != token]
+        tokens = {(commit.fragment, commit.version): commit.nonce for commit in commits}
+        lost = [keys.commit(*place) for place, nonce in storm.seen.items() if tokens.get(place) != nonce]
         holds = storm.holds()
     rows: list[tuple[str, object]] = [
         ("faults", len(faults)),

@@ -2,56 +2,86 @@
 
     python -m benchmarks.crowd
 
-The learners are light clients in one process. They speak the real protocol and upload real contributions, but train
-nothing and download nothing.
+The learners are light clients in one process. They run the learner's real protocol and upload real contributions,
+but train nothing and download nothing.
 """
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import torch
 
 import farflung
 from benchmarks.harness import Site, peak_bytes, print_table, site
-from farflung.core import keys
-from farflung.core.messages import Call, Notice, Progress
 from farflung.ledger.channel import ANNOUNCEMENTS
-from farflung.numerics.changes import encode
+from farflung.numerics.deltas import encode
+from farflung.protocol.learner import actions as a
+from farflung.protocol.learner import events as e
+from farflung.protocol.learner.counters import Pace
+from farflung.protocol.learner.machine import LearnerProtocol
+from farflung.schema import keys
+from farflung.schema.messages import Announcement, Call
+from farflung.schema.records import TokenCount
 
 WIDTH, H, ROUNDS = 2048, 4, 4
 
 
+class Client:
+    """The learner's real protocol, with a ready-made payload in place of a model."""
+
+    def __init__(self, run: Site, name: str, payload: bytes) -> None:
+        self._run, self._name, self._payload, self._steps = run, name, payload, 0
+        control, starts = run.ledger.control(), run.ledger.heads()
+        self._protocol = LearnerProtocol(name, 1, "", control, starts, TokenCount(), time.monotonic())
+        for request in (e.CatchUp(), e.Join()):
+            self.tell(request)
+            self.tell(e.BetweenSteps(0, 0, math.inf))
+
+    def step(self, messages: tuple[Announcement, ...]) -> None:
+        self._steps += 1
+        self.tell(e.Received(messages))
+        self.tell(e.BetweenSteps(self._steps, self._steps, math.inf))
+        self.tell(e.HeartbeatDue(Pace(self._steps, self._steps, step_s=1.0)))
+
+    def tell(self, event: e.Event) -> None:
+        ledger = self._run.ledger
+        for action in self._protocol.advance(event, time.monotonic()):
+            match action:
+                case a.Download():
+                    self.tell(e.Loaded(ledger.head(0), "weights", 0, None))
+                case a.Prepare():
+                    self.tell(e.Prepared(0, "weights"))
+                case a.Adopt():
+                    self.tell(e.Adopted(0))
+                case a.Capture(serial=serial):
+                    self.tell(e.Encoded(0, serial, self._payload, None))
+                case a.Upload(serial=serial, base=base):
+                    key = keys.contribution(0, base, self._name, ledger.runtime.nonce())
+                    self.tell(e.Uploaded(0, serial, ledger.put(key, self._payload)))
+                case a.Report(heartbeat, post):
+                    self._run.channel.report(heartbeat, post)
+                    self.tell(e.HeartbeatSent(heartbeat, post))
+
+
 class Crowd:
     def __init__(self, run: Site, size: int) -> None:
-        self._run, self._channel, self._names = run, run.channel, [f"l{number}" for number in range(size)]
-        self._cursors = self._channel.bus.tail(ANNOUNCEMENTS)
-        self._payload = encode(1e-3 * torch.randn(WIDTH * WIDTH), "int4")
-        self._serial = self._steps = 0
-
-    def _beat(self, name: str, *notices: Notice) -> None:
-        counts = {"serial": self._serial, "steps": self._steps, "tokens": self._steps, "step_s": 1.0}
-        self._channel.report(
-            Progress(learner=name, incarnation=1, state="active", notices=notices, **counts), post=True
-        )
-
-    def _answer(self, name: str, call: Call) -> None:
-        token = self._run.ledger.runtime.token()
-        stored = self._run.ledger.put(keys.contribution(0, call.base, name, token), self._payload)
-        counts = {"serial": self._serial, "steps": H, "tokens": H, "hash": stored.hash, "size": stored.size}
-        self._beat(name, Notice(fragment=0, base=call.base, call=call.call, token=token, **counts))
+        self._run, self._cursors = run, run.channel.bus.tail(ANNOUNCEMENTS)
+        payload = encode(1e-3 * torch.randn(WIDTH * WIDTH), run.ledger.manifest.settings.upload_codec)
+        self._clients = [Client(run, f"l{number}", payload) for number in range(size)]
 
     def round(self, base: int) -> None:
-        calls: list[Call] = []
-        while not calls:
-            self._serial, self._steps = self._serial + 1, self._steps + 1
-            for name in self._names:
-                self._beat(name)
-            time.sleep(0.2)
-            calls = [m for m in self._channel.listen(self._cursors, 0.1) if isinstance(m, Call) and m.base == base]
-        self._serial += 1
+        """Everyone steps until the call has been answered, and then stands still until the commit."""
+        called = False
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda name: self._answer(name, calls[-1]), self._names))
+            while not called:
+                time.sleep(0.2)
+                messages = tuple(self._run.channel.listen(self._cursors, 0.1))
+                called = any(isinstance(message, Call) and message.base == base for message in messages)
+                for _ in range(1 + called):  # one that has only just adopted has nothing to send yet
+                    list(pool.map(partial(Client.step, messages=messages), self._clients))
         self._run.wait(lambda: self._run.versions()[0] > base, "a commit")
 
 
@@ -70,7 +100,7 @@ def measure(size: int) -> list[object]:
             crowd.round(base)
         seconds = (sum(synchronizer.cpu_times()[:2]) - before) / ROUNDS
         merged, peak = run.ledger.head(0).merged, peak_bytes(synchronizer.pid) - at_rest
-    sent = sum(entry.stored.size for entry in merged)
+    sent = sum(entry.ref.size for entry in merged)
     return [len(merged), f"{seconds:.2f}", f"{1e3 * seconds / size:.1f}", f"{sent / 1e6:.0f}", f"{peak / 1e6:.0f}"]
 
 

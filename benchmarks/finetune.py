@@ -1,68 +1,118 @@
-"""Two Hugging Face Trainers fine-tune distilgpt2 over MinIO and Redis, and one is killed and restarted.
+"""Three unequal Trainers fine-tune distilgpt2 with LoRA for two epochs, and one is killed and restarted.
 
 python -m benchmarks.finetune TEXT
 """
 
-import math
 import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
 
+import peft
 import torch
-from examples.with_trainer import read_blocks
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, default_data_collator
 
-from benchmarks import ROOT
+import farflung
 from benchmarks.harness import print_table, site
-from farflung.ledger.export import export
-from farflung_services.admin.history import history
+from farflung.integrations.transformers import FarflungCallback
+from farflung.ledger.data_chain import newest_data
 
 MODEL = "distilbert/distilgpt2"
-TOKENS, H, HELD_OUT_BLOCKS = 96 * 128, 6, 32
+EXAMPLES, HELD_OUT, LENGTH, BATCH, EPOCHS = 720, 192, 24, 4, 2
+SLOWNESS = {"fast": 1.0, "spot": 1.5, "slow": 2.5}
 
 
-def perplexity(model: torch.nn.Module, blocks: list[dict]) -> float:
-    ids = torch.tensor([block["input_ids"] for block in blocks[:HELD_OUT_BLOCKS]])
+def read_blocks(path: str) -> torch.Tensor:
+    """Drawn evenly from the text's first megabyte, with the held-out ones first."""
+    ids = AutoTokenizer.from_pretrained(MODEL)(Path(path).read_text("utf-8-sig")[: 1 << 20], verbose=False)["input_ids"]
+    blocks = torch.tensor(ids).unfold(0, LENGTH, LENGTH)
+    return blocks[torch.randperm(len(blocks), generator=torch.Generator().manual_seed(0))[: HELD_OUT + EXAMPLES]]
+
+
+def adapted() -> torch.nn.Module:
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    return peft.get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), lora)
+
+
+def held_out_loss(model: torch.nn.Module, blocks: torch.Tensor) -> float:
     with torch.no_grad():
-        return math.exp(torch.stack([model.eval()(part, labels=part).loss for part in ids.split(8)]).mean())
+        return float(torch.stack([model.eval()(part, labels=part).loss for part in blocks[:HELD_OUT].split(16)]).mean())
+
+
+def train(blocks: torch.Tensor, batch: int, callbacks: list, slowness: float = 1.0) -> torch.nn.Module:
+    """The same script for a learner and for the baseline. It prints the examples of each batch that it has trained."""
+    numbers = {tuple(block): number for number, block in enumerate(blocks[HELD_OUT:].tolist())}
+
+    class Watched(Trainer):
+        def training_step(self, model, inputs, *rest):
+            began_at = time.monotonic()
+            loss = super().training_step(model, inputs, *rest)
+            time.sleep((slowness - 1) * (time.monotonic() - began_at))
+            print("trained", *(numbers[tuple(row)] for row in inputs["input_ids"].tolist()), flush=True)
+            return loss
+
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = TrainingArguments(
+            scratch,
+            num_train_epochs=EPOCHS,
+            per_device_train_batch_size=batch,
+            learning_rate=2e-3,
+            warmup_steps=0.1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        examples = [{"input_ids": block, "labels": block} for block in blocks[HELD_OUT:]]
+        Watched(model := adapted(), arguments, default_data_collator, examples, callbacks=callbacks).train()
+    return model
 
 
 def main(text: str) -> None:
-    held_out = read_blocks(text, MODEL)[1]
-    before = perplexity(AutoModelForCausalLM.from_pretrained(MODEL), held_out)
-    with site(sync_every=H, fragments=4, total_tokens=TOKENS, start_learners=2) as run:
+    blocks, model = read_blocks(text), adapted()
+    before = held_out_loss(model, blocks)
+    with site(start_learners=len(SLOWNESS)) as run:
 
         def start(name: str):
-            return run.processes.start(
-                name, sys.executable, ROOT / "examples/with_trainer.py", text, FARFLUNG_LEARNER=name
-            )
+            command = (sys.executable, "-m", "benchmarks.finetune", text, name)
+            return run.processes.start(name, *command, FARFLUNG_LEARNER=name)
+
+        def trained(name: str) -> list[str]:
+            lines = (line.split() for line in run.processes.log(name).splitlines() if line.startswith("trained"))
+            return [number for line in lines for number in line[1:]]
 
         run.synchronizer()
-        start("steady")
-        victim = start("spot")
-        run.wait(lambda: min(run.versions()) >= 2, "two versions", 1800)
+        start("alone")
+        victim = {name: start(name) for name in SLOWNESS}["spot"]
+        run.wait(lambda: sum(len(trained(name)) for name in SLOWNESS) > EXAMPLES * EPOCHS / 3, "a third of the run")
         victim.kill()
         victim.wait()
-        killed_at = run.versions()
         start("spot")
-        run.wait(lambda: all(child.poll() == 0 for child in run.processes.children.values()), "the end", 3600)
-        commits, parameters = list(history(run.ledger)), run.ledger.genesis().layout.parameters
-        export(run.ledger, run.processes.folder / "tuned")
-        tuned = AutoModelForCausalLM.from_pretrained(run.processes.folder / "tuned")
-        after, tokenizer = perplexity(tuned, held_out), AutoTokenizer.from_pretrained(MODEL)
-        torch.manual_seed(0)
-        sample = tuned.generate(
-            **tokenizer("ROMEO:\n", return_tensors="pt"), max_new_tokens=48, do_sample=True, top_k=20
-        )
-    later = [commit for commit in commits if commit.version > killed_at[commit.fragment] + 1]
-    size = sum(c.update.size + sum(e.stored.size for e in c.merged) / len(c.merged) for c in commits) / len(commits)
+        run.processes.finish(list(run.processes.children.values()), 3600)
+        farflung.load(model, store=run.ledger.store.url)
+        shares, rounds = {name: len(trained(name)) for name in SLOWNESS}, max(run.versions())
+        times = Counter(number for name in SLOWNESS for number in trained(name))
+        repeats = newest_data(run.ledger).repeats
+        alone = float(run.processes.log("alone").split()[-1])
+    ours = held_out_loss(model, blocks)
     rows = [
-        ("held-out perplexity, before and after", f"{before:.1f}, {after:.1f}"),
-        ("tokens, commits", f"{max(commit.tally.total for commit in commits):,}, {len(commits)}"),
-        ("commits with the restarted learner", sum(e.learner == "spot" for c in later for e in c.merged)),
-        ("bytes a parameter, learner and round", f"{4 * size / parameters:.2f}"),
+        ("held-out loss before", f"{before:.3f}"),
+        (f"one process, batch {BATCH * len(SLOWNESS)}", f"{alone:.3f}"),
+        (f"three learners, batch {BATCH} each", f"{ours:.3f}, or {ours / alone - 1:+.1%}"),
+        ("examples trained by each", ", ".join(f"{name} {count}" for name, count in shares.items())),
+        ("rounds; repeats that the run counted", f"{rounds}; {repeats}"),
     ]
     print_table(f"Fine-tuning {MODEL}", ("measure", "figure"), rows)
-    print(f"\n{tokenizer.decode(sample[0])}")
+    seen = Counter(times[str(number)] for number in range(EXAMPLES))
+    print_table("How often each example was trained", ("times", "examples"), sorted(seen.items()))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    match sys.argv[1:]:
+        case [text, "alone"]:
+            print(held_out_loss(train(data := read_blocks(text), BATCH * len(SLOWNESS), []), data))
+        case [text, name]:
+            train(read_blocks(text), BATCH, [FarflungCallback()], SLOWNESS[name])
+        case [text]:
+            main(text)

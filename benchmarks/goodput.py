@@ -1,4 +1,4 @@
-"""Goodput, effective H and bytes on the 25M workload: three learners, H 20, four fragments, steps of 100 ms.
+"""Goodput and effective H on the 25M workload: three learners, H 20, four fragments, steps of 100 ms.
 
     python -m benchmarks.goodput [--no-peers] [--only TEXT]
 
@@ -6,31 +6,24 @@ torchft listens on every interface, so everything runs in a network namespace th
 """
 
 import argparse
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
-from benchmarks.harness import Participation, Processes, goodput, participation, print_table, processes, site
+from benchmarks.harness import Participation, Processes, goodput, isolate, participation, print_table, processes, site
 from support.servers import free_port
 from support.waiting import wait_until
 
-H, FRAGMENTS, PARAMETERS = 20, 4, 24 * 1025 * 1024
+H, FRAGMENTS = 20, 4
 WARM_UP, VERSIONS = 2, 16
 EVEN, UNEVEN = (0.1, 0.1, 0.1), (0.1, 0.1, 0.2)
 PEER = (sys.executable, "-m", "benchmarks.peers.learners")
 
 
-@dataclass
-class Result:
-    learners: list[Participation]
-    bytes_each: float
-    """A parameter, learner and round, up and down."""
+Result = list[Participation]
 
 
 def farflung(speeds: Sequence[float], synchronizers: int = 1, **settings: object) -> Result:
@@ -42,9 +35,7 @@ def farflung(speeds: Sequence[float], synchronizers: int = 1, **settings: object
         last = WARM_UP + VERSIONS
         run.wait(lambda: min(run.versions()) >= last, "the rounds")
         commits = [commit for commit in run.stop() if WARM_UP <= commit.version <= last]
-        size = fmean(e.stored.size for c in commits for e in c.merged) + fmean(c.update.size for c in commits)
-        learners = [participation(f"l{n}", run.processes.report(f"l{n}"), commits) for n in range(3)]
-    return Result(learners, size * FRAGMENTS / PARAMETERS)
+        return [participation(f"l{n}", run.processes.report(f"l{n}"), commits) for n in range(3)]
 
 
 def _start_peers(children: Processes, role: str, speeds: Sequence[float], *flags: object) -> list[subprocess.Popen]:
@@ -56,26 +47,20 @@ def _start_peers(children: Processes, role: str, speeds: Sequence[float], *flags
     ]
 
 
-def _loopback_bytes() -> int:
-    return next(int(line.split()[1]) for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
-
-
 def torchft(speeds: Sequence[float]) -> Result:
     steps, address = H * (WARM_UP + VERSIONS // 2), f"http://127.0.0.1:{free_port()}"
     with processes({"GLOO_SOCKET_IFNAME": "lo"}) as children:
         ready = children.folder / "lighthouse.json"
         children.start("lighthouse", *PEER, "lighthouse", "--lighthouse", address, "--report", ready)
         wait_until(lambda: children.check() or ready.exists(), "the lighthouse")
-        before = _loopback_bytes()
         for child in _start_peers(children, "torchft", speeds, "--lighthouse", address, "--steps", steps):
             child.wait(600)
         children.check()
-        moved, reports = _loopback_bytes() - before, [children.report(f"l{n}") for n in range(3)]
+        reports = [children.report(f"l{n}") for n in range(3)]
     intervals = reports[0]["rounds"] / FRAGMENTS
     delay = H // FRAGMENTS - 1  # steps that it takes in flight, and overwrites
     spans = [(report, report["began"][H * WARM_UP], report["began"][-H]) for report in reports]
-    learners = [Participation(goodput(*span), steps / intervals, 1.0, 1 - delay / H) for span in spans]
-    return Result(learners, 2 * moved / (3 * intervals * PARAMETERS))  # one learner sends each byte, another gets it
+    return [Participation(goodput(*span), steps / intervals, 1.0, 1 - delay / H) for span in spans]
 
 
 def gradientmail(speeds: Sequence[float]) -> Result:
@@ -89,7 +74,7 @@ def gradientmail(speeds: Sequence[float]) -> Result:
 
         run.wait(enough, "its rounds")
         reports = [children.report(f"l{n}") for n in range(3)]
-    learners, sizes = [], []
+    learners = []
     for number, report in enumerate(reports):
         records = report["records"][FRAGMENTS:]
         commits = [
@@ -99,20 +84,18 @@ def gradientmail(speeds: Sequence[float]) -> Result:
             for record in records
         ]
         learners.append(participation(f"l{number}", report, commits))
-        sizes.append((records[-1]["moved"] - records[0]["moved"]) / (len(records) - 1))
-    return Result(learners, fmean(sizes) * FRAGMENTS / PARAMETERS)
+    return learners
 
 
 def row(name: str, speeds: Sequence[float], result: Result) -> list[str]:
-    fast = [learner for learner, step_s in zip(result.learners, speeds, strict=True) if step_s == speeds[0]]
+    fast = [learner for learner, step_s in zip(result, speeds, strict=True) if step_s == speeds[0]]
     return [
         name,
         "equal" if speeds == EVEN else "one at half",
         f"{min(learner.goodput for learner in fast):.1%}",
         f"{max(learner.effective_h for learner in fast):.1f}",
-        f"{min(learner.in_rounds for learner in result.learners):.0%}",
-        f"{fmean(learner.committed for learner in result.learners):.0%}",
-        f"{result.bytes_each:.2f}",
+        f"{min(learner.in_rounds for learner in result):.0%}",
+        f"{fmean(learner.committed for learner in result):.0%}",
     ]
 
 
@@ -121,20 +104,18 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", default="", help="run the systems whose name ends in this")
     options = parser.parse_args()
-    if not options.no_peers and not os.environ.get("BENCHMARK_ISOLATED"):
-        os.environ["BENCHMARK_ISOLATED"] = "1"
-        inside = ("sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-m", "benchmarks.goodput")
-        os.execvp("unshare", ("unshare", "--map-root-user", "--net", *inside, *sys.argv[1:]))
+    if not options.no_peers:
+        isolate("benchmarks.goodput")
     systems = {"Farflung": farflung} | ({} if options.no_peers else {"torchft": torchft, "GradientMail": gradientmail})
     cases = [(name, speeds, run) for speeds in (EVEN, UNEVEN) for name, run in systems.items()]
-    cases.append(("Farflung, int2", EVEN, partial(farflung, upload_codec="int2", download_codec="int2")))
+    cases += [(f"Farflung, {c}", EVEN, partial(farflung, upload_codec=c, download_codec=c)) for c in ("int4", "dz0.9")]
     cases.append(("Farflung, two synchronizers", EVEN, partial(farflung, synchronizers=2)))
     rows = []
     for name, speeds, run in cases:
         if name.endswith(options.only):
             rows.append(row(name, speeds, run(speeds)))
             print(*rows[-1], sep="  ", file=sys.stderr)
-    header = ("system", "speeds", "goodput", "effective H", "in rounds", "steps committed", "bytes a parameter")
+    header = ("system", "speeds", "goodput", "effective H", "in rounds", "steps committed")
     print_table("The 25M workload; the worst of the full-speed learners", header, rows)
 
 

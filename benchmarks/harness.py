@@ -17,15 +17,15 @@ from typing import Any
 
 from benchmarks import ROOT
 from benchmarks.workload import resident_bytes
-from farflung.core.control import Change
-from farflung.core.messages import Amended
-from farflung.core.records import Commit
-from farflung.core.settings import parse_settings
 from farflung.ledger.channel import Channel
 from farflung.ledger.ledger import Ledger
+from farflung.schema.control import AdminAction
+from farflung.schema.messages import ActionRecorded
+from farflung.schema.records import Commit
+from farflung.schema.settings import parse_settings
 from farflung.transport.urls import open_store
-from farflung_services.admin.history import history
-from support.servers import MinioServer, RedisServer
+from farflung_services.status.history import history
+from support.servers import MinioServer, RedisServer, embedded_bus
 
 
 class Processes:
@@ -58,6 +58,19 @@ class Processes:
     def report(self, name: str) -> dict[str, Any]:
         return dict(json.loads((self.folder / f"{name}.json").read_text()))
 
+    def finish(self, children: Sequence[subprocess.Popen[bytes]], timeout_s: float) -> None:
+        """Wait for these to exit. Any child's failure ends the wait at once."""
+        self.wait(lambda: all(child.poll() == 0 for child in children), "its processes to finish", timeout_s)
+
+    def wait(self, condition: Callable[[], object], what: str, timeout_s: float = 900) -> None:
+        """Looks seldom, so as not to take the cores that are being measured."""
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            self.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited {timeout_s:.0f} s for {what}")
+            time.sleep(0.5)
+
     def close(self) -> None:
         for child in self.children.values():
             child.kill()
@@ -66,9 +79,9 @@ class Processes:
 
 @dataclass
 class Site:
-    """One run on MinIO and Redis."""
+    """One run on Redis, and on MinIO or in a directory."""
 
-    minio: MinioServer
+    minio: MinioServer | None
     redis: RedisServer
     ledger: Ledger
     processes: Processes
@@ -83,23 +96,19 @@ class Site:
 
     @cached_property
     def channel(self) -> Channel:
-        return Channel.open(self.redis.url, self.ledger.manifest.run)
+        return Channel.open(self.redis.url, self.ledger)
 
     def wait(self, condition: Callable[[], object], what: str, timeout_s: float = 900) -> None:
-        """Looks seldom, so as not to take the cores that are being measured."""
-        deadline = time.monotonic() + timeout_s
-        while not condition():
-            self.processes.check()
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"waited {timeout_s:g} s for {what}")
-            time.sleep(0.5)
+        self.processes.wait(condition, what, timeout_s)
 
     def versions(self) -> list[int]:
         return [head.version for head in self.ledger.heads()] or [0]
 
     def stop(self, timeout_s: float = 300) -> list[Commit]:
         """End the run, wait for every process to exit by itself, and return the commits."""
-        self.channel.announce(Amended(position=self.ledger.amend(Change(action="stop"), "benchmark").position))
+        self.channel.announce(
+            ActionRecorded(position=self.ledger.record_action(AdminAction(action="stop"), "benchmark").position)
+        )
         for child in self.processes.children.values():
             child.wait(timeout_s)
         self.processes.check()
@@ -124,6 +133,23 @@ def site(**settings: object) -> Iterator[Site]:
         ledger = Ledger.create(open_store(url), parse_settings(settings))
         with processes({"FARFLUNG_STORE": url, "FARFLUNG_REDIS": redis.url}) as children:
             yield Site(minio, redis, ledger, children)
+
+
+@contextmanager
+def local_site(**settings: object) -> Iterator[Site]:
+    """A run that needs no server to be installed: a directory, and the embedded bus."""
+    with embedded_bus() as bus, tempfile.TemporaryDirectory(prefix="farflung-store-") as folder:
+        ledger = Ledger.create(open_store(folder), parse_settings(settings))
+        with processes({"FARFLUNG_STORE": folder, "FARFLUNG_REDIS": bus.url}) as children:
+            yield Site(None, bus, ledger, children)
+
+
+def isolate(module: str) -> None:
+    """Start this benchmark again in a network namespace with loopback alone, unless it is in one already."""
+    if not os.environ.get("BENCHMARK_ISOLATED"):
+        os.environ["BENCHMARK_ISOLATED"] = "1"
+        inside = ("sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-m", module)
+        os.execvp("unshare", ("unshare", "--map-root-user", "--net", *inside, *sys.argv[1:]))
 
 
 def steps_within(report: Mapping[str, Any], start: float, stop: float) -> list[float]:

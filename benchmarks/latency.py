@@ -10,7 +10,7 @@ import torch
 
 import farflung
 from benchmarks.harness import Site, print_table, site
-from farflung.learner.uploads import Uploads
+from farflung.protocol.learner.fragment import FragmentState
 
 ROUNDS = 200
 
@@ -51,20 +51,20 @@ def bare_round_trips(run: Site, payload: bytes, number: int) -> float:
 
 
 def notice_to_adoption() -> tuple[list[float], list[float]]:
-    noticed, post, ours, bare = [], Uploads.post, [], []
-    Uploads.post = lambda *arguments: (noticed.append(time.perf_counter()), post(*arguments))[1]
+    noticed, post, ours, bare = [], FragmentState.post, [], []
+    FragmentState.post = lambda *arguments: (noticed.append(time.perf_counter()), post(*arguments))[1]
     model = torch.nn.Linear(128, 128)
     with site(sync_every=200, fragments=1) as run, _join(run, model) as learner:
         run.synchronizer()
-        (lane,) = learner._engine.exchange.lanes
+        (fragment,) = learner._driver.protocol.replica.fragments
         for number in range(ROUNDS):
-            version = lane.adopted.version
+            version = fragment.adopted.version
             model.weight.data.add_(torch.randn(128, 128), alpha=1e-3)
-            while lane.adopted.version == version:
+            while fragment.adopted.version == version:
                 time.sleep(0.0005)
                 learner.step(tokens=1)
             ours.append(time.perf_counter() - noticed[-1])
-            bare.append(bare_round_trips(run, bytes(lane.commit.update.size), number))
+            bare.append(bare_round_trips(run, bytes(fragment.adopted.update.size), number))
     return ours, bare
 
 

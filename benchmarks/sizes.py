@@ -1,4 +1,4 @@
-"""How time and memory grow with the model: one learner, eight fragments, int4, hashes and snapshots on.
+"""How time and memory grow with the model: one learner, eight fragments, the default codec, hashes and snapshots on.
 
     python -m benchmarks.sizes [NAME ...]
 
@@ -40,12 +40,12 @@ def measure(name: str) -> list[str]:
 
 
 def bucket_bytes() -> list[tuple[str, str]]:
-    """Everything written over 107 rounds of three learners with AdamW, by MinIO's own listing and their own counts."""
+    """Everything written over 192 rounds of three learners with AdamW, by MinIO's own listing and their own counts."""
     with site(sync_every=20, fragments=4, start_learners=3, keep_versions=1000) as run:
         run.synchronizer()
         for name in "abc":
             run.learner(name, "--layers", 4, "--step-s", 0.025, "--adam")
-        run.wait(lambda: min(run.versions()) >= 107, "the rounds up to a save at the full spacing")
+        run.wait(lambda: min(run.versions()) >= 192, "four snapshots, and a save at the full spacing")
         written = {"learners' saves": sum(progress.totals.bytes_saved for _, progress in run.channel.learners())}
         scale = run.ledger.genesis().layout.parameters * sum(run.versions()) / 4
         for entry in run.ledger.store.entries(""):

@@ -23,11 +23,11 @@ import httpx
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from admin.staged import StagedRun
-from farflung.core import keys
-from farflung.core.messages import Notice
-from farflung.core.wire import pack
+from farflung.schema import keys
+from farflung.schema.messages import Notice
+from farflung.schema.wire import pack
 from support.servers import MinioServer, RedisServer, free_port
+from support.staged import StagedRun
 from support.waiting import wait_until
 
 FULL_RECORDS = 100
@@ -37,7 +37,7 @@ BATCH = 1000
 
 def stage(store: str, redis: str, names: list[str], fragments: int, commits: int) -> StagedRun:
     run = StagedRun(store, redis, fragments, learner_timeout_s=86400)
-    notice = Notice(fragment=0, base=0, serial=1, call=1, steps=24, tokens=1000, token="0" * 16, hash="0" * 32)
+    notice = Notice(fragment=0, base=0, serial=1, call=1, steps=24, tokens=1000, nonce="0" * 16, hash="0" * 32)
     run.join(*names, region="eu-west-1", notices=(notice,))
     with ThreadPoolExecutor(8) as pool:
         for start in range(0, commits, BATCH):

@@ -1,10 +1,9 @@
-"""Fine-tune a Hugging Face language model on a text file, as one learner of a run with a token budget.
+"""Fine-tune a Hugging Face language model on a text file for two epochs, which all the learners share.
 
 FARFLUNG_LEARNER=one python examples/with_trainer.py TEXT [MODEL]
 farflung export my-model        # a folder for from_pretrained
 """
 
-import math
 import sys
 import tempfile
 from pathlib import Path
@@ -27,11 +26,12 @@ def read_blocks(path: str, model_name: str) -> tuple[list[dict], list[dict]]:
 
 
 def main(path: str, model_name: str = "distilbert/distilgpt2") -> None:
-    callback = FarflungCallback(schedule=lambda progress: 0.55 + 0.45 * math.cos(math.pi * progress))
+    callback = FarflungCallback()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(
             scratch,
-            max_steps=10**9,  # the run's budget ends it
+            num_train_epochs=2,  # of the whole run, as is the schedule
+            lr_scheduler_type="cosine",
             per_device_train_batch_size=2,
             learning_rate=1e-4,
             logging_steps=10,

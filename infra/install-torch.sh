@@ -4,7 +4,7 @@ set -eu
 prefix=$1 device=$2 version=$3
 
 create() {
-    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge python=3.12 pip "$@"
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge python=3.12 pip tini "$@"
 }
 
 case $device in

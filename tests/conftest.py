@@ -11,9 +11,41 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.relay import HttpRelay
-from support.servers import MinioServer, MissingServerError, RedisServer, Server
+from support.servers import MinioServer, MissingServerError, RedisServer, Server, embedded_bus
 
 S = TypeVar("S", bound=Server)
+
+SLOW = (
+    # They train, or simulate many runs.
+    "tests/quality/",
+    "tests/recipes/test_training.py",
+    "tests/simulation/",
+    "tests/simulator/test_command.py",
+    # They start many processes, or make many requests.
+    "tests/admin/test_specification.py",
+    "tests/cli/test_bad_input.py",
+    "tests/integrations/test_whole_run.py",
+    "tests/learner/signals/",
+    "tests/trackers/",
+    "tests/local/test_demo.py",
+    "tests/local/test_installed.py",
+    "tests/local/test_lifetime.py",
+    # They need a browser, or what `make tools` installs.
+    "tests/admin/test_dashboard",
+    "tests/deploy/",
+)
+"""What `make check` leaves out beside the tests that need a server, by the start of a test's id."""
+
+LONGEST = (
+    "tests/launch/test_local.py",
+    "tests/launch/test_skypilot.py",
+    "tests/launch/test_slurm.py",
+    "tests/local/test_demo.py",
+    "tests/synchronizer/test_housekeeping.py",
+    "tests/deploy/test_compose.py",
+    "tests/faults/test_processes.py",
+)
+"""These start first. Near the end, one of them would keep a single worker busy while the other cores stood idle."""
 
 _MISSING = "MISSING SERVER: "
 _ENVIRONMENT = {
@@ -23,12 +55,43 @@ _ENVIRONMENT = {
     "BOTO_CONFIG": os.devnull,
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
+    # Nothing may report on itself, or look for its service.
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "SKYPILOT_DISABLE_USAGE_COLLECTION": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
 }
 
 settings.register_profile(
     "farflung", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("farflung")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--embedded-bus", action="store_true", help="share fakeredis, if redis-server is not on PATH")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by these markers
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    for item in items:
+        if any(name.endswith("_server") for name in item.fixturenames):
+            item.add_marker("server")
+        if item.nodeid.startswith(SLOW):
+            item.add_marker("slow")
+    items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+
+
+@pytest.fixture(autouse=True)
+def _only_marked_tests_start_servers(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Collection cannot see a server that a test starts by itself, and `make check` must not come to need one."""
+
+    def refuse(server: Server) -> None:
+        pytest.fail(f"this test starts {server.program}, so give it @pytest.mark.server")
+
+    if not request.node.get_closest_marker("server"):
+        monkeypatch.setattr(Server, "_find", refuse)
 
 
 def _clean(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -66,9 +129,9 @@ def _installed(kind: type[S]) -> S:
 
 
 @pytest.fixture(scope="session")
-def redis_server() -> Iterator[RedisServer]:
+def redis_server(pytestconfig: pytest.Config) -> Iterator[RedisServer]:
     """Shared. A test that kills Redis asks for `own_redis_server`."""
-    with _installed(RedisServer) as server:
+    with embedded_bus() if pytestconfig.getoption("embedded_bus") else _installed(RedisServer) as server:
         yield server
 
 

@@ -1,4 +1,4 @@
-"""The workload on a peer: `python -m benchmarks.peers.learners ROLE`. `benchmarks.goodput` starts these."""
+"""The workload on a peer: `python -m benchmarks.peers.learners ROLE`. Other benchmarks start these."""
 
 import itertools
 import json
@@ -19,30 +19,33 @@ def torchft_learner(options, model, steps) -> None:
     from torchft import Manager, ProcessGroupGloo
     from torchft.local_sgd import DiLoCo
 
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore(options.address, 0, is_master=True, wait_for_workers=False)
+    sharded = torch.distributed.is_initialized()
     manager = Manager(
         ProcessGroupGloo(timedelta(seconds=60)),
         None,
         None,
-        min_replica_size=LEARNERS,
+        min_replica_size=options.learners,
         use_async_quorum=False,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
+        rank=torch.distributed.get_rank() if sharded else 0,
+        world_size=torch.distributed.get_world_size() if sharded else 1,
+        store_addr=options.address,
+        store_port=int(os.environ["MASTER_PORT"]) if sharded else store.port,
         lighthouse_addr=options.lighthouse,
         replica_id=f"l{options.seed}",
-        hostname="127.0.0.1",
+        hostname=options.address,
         init_sync=False,
     )
     size = len(model) // FRAGMENTS
-    fragments = [model[start : start + size] for start in range(0, len(model), size)]
+    fragments = [torch.nn.Sequential(*list(model)[start : start + size]) for start in range(0, len(model), size)]
     outer = [torch.optim.SGD(part.parameters(), lr=0.7, momentum=0.9, nesterov=True) for part in fragments]
     inner = torch.optim.SGD(model.parameters())  # no gradients, so its step only runs torchft's hooks
     with DiLoCo(manager, fragments, inner, outer, H, pin_memory=False, fragment_sync_delay=H // FRAGMENTS - 1):
         for _ in range(options.steps):
             steps.take(inner.step)
     steps.write(options.report, rounds=manager.current_step())
+    if sharded:
+        torch.distributed.barrier()  # the first rank serves the others' manager
     manager.shutdown(wait=False)
 
 
@@ -54,31 +57,19 @@ def gradientmail_node(options, model, steps) -> None:
     import gradientmail as gm
     from gradientmail import events
 
-    moved, records = [0], []
-
-    class Counting(gm.S3Mailbox):
-        async def put_if_absent(self, key, data):
-            moved[0] += len(data)
-            return await super().put_if_absent(key, data)
-
-        async def get(self, key):
-            data = await super().get(key)
-            moved[0] += len(data or b"")
-            return data
+    records = []
 
     def note(event) -> None:
         if isinstance(event, events.RoundRecorded):
             merged = {entry.learner: entry.steps for entry in event.record.participants}
-            records.append(
-                {"time": time.time(), "fragment": event.record.fragment, "merged": merged, "moved": moved[0]}
-            )
+            records.append({"time": time.time(), "fragment": event.record.fragment, "merged": merged})
 
     bucket, _, prefix = os.environ["FARFLUNG_STORE"].removeprefix("s3://").partition("/")
     narrow = {"delta_dtype": "F4", "commit_dtype": "F4", "momentum_dtype": "BF16", "residual_dtype": "BF16"}
     session = gm.Session(
         model,
         algorithm=gm.DiLoCo(sync_every=H, fragments=FRAGMENTS, alignment=gm.Carry(), quorum_size=LEARNERS, **narrow),
-        mailbox=Counting(bucket, f"{prefix}-peer", request_checksums="when_required"),
+        mailbox=gm.S3Mailbox(bucket, f"{prefix}-peer", request_checksums="when_required"),
         role="syncer" if options.role == "gradientmail-syncer" else "learner",
         node_id=f"l{options.seed}",
         poll_interval=0.1,
@@ -102,7 +93,9 @@ def gradientmail_node(options, model, steps) -> None:
 def lighthouse(options) -> None:
     from torchft._torchft import LighthouseServer
 
-    server = LighthouseServer(options.lighthouse.removeprefix("http://"), min_replicas=LEARNERS, quorum_tick_ms=10)
+    server = LighthouseServer(
+        options.lighthouse.removeprefix("http://"), min_replicas=options.learners, quorum_tick_ms=10
+    )
     options.report.write_text(json.dumps({"address": server.address()}))
     time.sleep(3600)
 
@@ -111,7 +104,9 @@ def main() -> None:
     parser = arguments()
     parser.add_argument("role", choices=["torchft", "lighthouse", "gradientmail", "gradientmail-syncer"])
     parser.add_argument("--lighthouse")
+    parser.add_argument("--address", default="127.0.0.1", help="at which the other learners reach this one")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--learners", type=int, default=LEARNERS)
     options = parser.parse_args()
     if options.role == "lighthouse":
         return lighthouse(options)

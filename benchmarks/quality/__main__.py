@@ -1,4 +1,4 @@
-"""Print the study's tables, running whatever results.json lacks. Delete that file to start afresh."""
+"""Print the study's tables, running whatever results.json lacks or holds for other code than this."""
 
 import argparse
 from dataclasses import replace
@@ -37,16 +37,21 @@ def main() -> None:
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}; by default all")
     parser.add_argument("--seeds", type=int, choices=range(1, 11), default=1, metavar="N", help="for each row")
     parser.add_argument("--results", type=Path, default=PATH, metavar="FILE", help="where results are kept")
+    parser.add_argument("--keep-stale", action="store_true", help="accept results that other code gave")
     parser.add_argument("--tape", type=Path, metavar="FILE", help="replay a tape of 4 learners instead")
-    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw quality.png there instead")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the plots there instead")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - TABLES.keys():
         parser.error(f"no table is named {min(unknown)}")
-    results, tables = Results(arguments.results), {name: TABLES[name] for name in arguments.tables or TABLES}
+    results, tables = (
+        Results(arguments.results, arguments.keep_stale),
+        {name: TABLES[name] for name in arguments.tables or TABLES},
+    )
     if arguments.plots:
-        from benchmarks.quality.plots import draw
+        from benchmarks.quality.plots import draw, draw_frontier
 
         draw(results, arguments.plots / "quality.png")
+        draw_frontier(results, arguments.plots / "frontier.png", arguments.seeds)
         return
     if arguments.tape:
         tables = {"tape": [Row(arguments.tape.name, replace(STEADY, scenario=str(arguments.tape)), STEADY)]}

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +36,21 @@ class SmallViT(ViTRecipe):
     learning_rate = 6e-3
 
 
+class LargeGPT(GPTRecipe):
+    width = 128
+
+
+class Prose(GPTRecipe):
+    """The King James Bible, which is in the public domain, from Debian's bible-kjv."""
+
+    def __init__(self, data: Path | None = None) -> None:
+        with tempfile.NamedTemporaryFile() as text:
+            subprocess.run(["bible", "-l", "10000", "gen1:1-rev22:21"], stdout=text, check=True)
+            super().__init__(Path(text.name))
+
+
 SMALL = {"small-gpt": SmallGPT, "small-moe": SmallMoE, "small-vit": SmallViT}
-CLASSES = RECIPES | SMALL
+CLASSES = RECIPES | SMALL | {"large-gpt": LargeGPT, "prose": Prose}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.quality.claims import Row
 from benchmarks.quality.live import train_live
+from benchmarks.quality.sources import code_digest
 from benchmarks.quality.trial import Result, Trial, train_data_parallel
 from benchmarks.quality.world import World
 
@@ -17,14 +18,18 @@ PATH = Path(__file__).with_name("results.json")
 
 
 class Results:
-    def __init__(self, path: Path = PATH) -> None:
-        self._path = path
+    """Farflung's results are computed again once its code has changed, unless `keep_stale`. Baselines never are."""
+
+    def __init__(self, path: Path = PATH, keep_stale: bool = False) -> None:
+        self._path, self._keep_stale, self._code = path, keep_stale, code_digest()
 
     def read(self) -> dict[str, Result]:
         return json.loads(self._path.read_text()) if self._path.exists() else {}
 
     def of(self, trial: Trial) -> Result:
-        return self.get(trial.key, lambda: train_data_parallel(trial) if trial.parallel else World(trial).run())
+        if trial.parallel:
+            return self.get(trial.key, lambda: train_data_parallel(trial))
+        return self.get(trial.key, lambda: World(trial).run(), self._code)
 
     def tuned(self, trial: Trial) -> Trial:
         """A data-parallel trial at a learning rate that beats its half and its double. Others stay as they are."""
@@ -40,15 +45,17 @@ class Results:
         """For each seed, the row's own result and the one that it is held against."""
 
         def seeded(trial: Trial) -> list[Result]:
-            return [self.of(replace(self.tuned(trial), seed=seed)) for seed in range(1 if row.live else seeds)]
+            if row.live:
+                return [self.get(f"live {trial.key}", lambda: train_live(trial), self._code)]
+            return [self.of(replace(self.tuned(trial), seed=seed)) for seed in range(seeds)]
 
-        ours = [self.get(f"live {row.trial.key}", lambda: train_live(row.trial))] if row.live else seeded(row.trial)
-        return ours, seeded(row.against)
+        return seeded(row.trial), seeded(row.against)
 
-    def get(self, key: str, compute: Callable[[], Result]) -> Result:
-        if (known := self.read().get(key)) is not None:
+    def get(self, key: str, compute: Callable[[], Result], code: str | None = None) -> Result:
+        known = self.read().get(key)
+        if known is not None and (self._keep_stale or known.get("code") == code):
             return known
-        began_at, result = time.monotonic(), compute()
+        began_at, result = time.monotonic(), compute() | ({"code": code} if code else {})
         print(f"{key}: loss {result['loss']}, in {time.monotonic() - began_at:.0f} s", file=sys.stderr, flush=True)
         with Path(__file__).open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # several studies may share the file

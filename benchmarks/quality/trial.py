@@ -32,6 +32,10 @@ class Trial:
     clustered: bool = False
     lost: float = 0.0
     """The chance that a contribution's payload is lost."""
+    straggler: str = ""
+    """One more learner, not counted in `steps`: "uplink" if its upload takes 20 steps, or how many times slower."""
+    top_k: float = 0.0
+    """If above 0, top-k with this share stands in for the codec `int2`."""
     points: int = 1
     """How often the held-out loss is measured."""
     seed: int = 0
@@ -51,7 +55,7 @@ class Trial:
 
     def batches(self, learner: int) -> Batches:
         whole = models.recipe(self.recipe)
-        source = models.clustered(self.recipe, self.learners)[learner] if self.clustered else whole
+        source = models.clustered(self.recipe, self.learners)[learner % self.learners] if self.clustered else whole
         return source.batches(1000 * self.seed + learner)
 
     def is_point(self, before: int, after: int) -> bool:
@@ -86,12 +90,14 @@ def measure(trial: Trial, model: nn.Module, curve: list[float]) -> Result:
 def train_data_parallel(trial: Trial) -> Result:
     torch.set_num_threads(1)
     trainer, curve = Trainer(trial), []
-    sources = [trial.batches(learner) for learner in range(trial.learners)]
-    for trained in range(0, trial.steps, trial.learners):
-        trainer.step(sources, trained)
-        if trial.is_point(trained, trained + trial.learners):
+    sources, trained, steps = [trial.batches(learner) for learner in range(2 * trial.learners)], 0, 0
+    while trained < trial.steps:
+        borrowing = trial.scenario == "borrowed" and 1 <= 4 * trained / trial.steps < 3
+        trainer.step(batches := sources[: trial.learners * (1 + borrowing)], trained)
+        if trial.is_point(trained, trained + len(batches)):
             curve.append(trainer.recipe.evaluate(trainer.model)["loss"])
+        trained, steps = trained + len(batches), steps + 1
     # An ideal all-reduce in bf16: each learner sends and receives all but its own share of the gradient, twice.
     parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
     traffic = trial.steps * parameters * 2 * 4 * (trial.learners - 1) // trial.learners
-    return measure(trial, trainer.model, curve) | {"bytes": traffic, "time": trial.steps // trial.learners}
+    return measure(trial, trainer.model, curve) | {"bytes": traffic, "time": steps}

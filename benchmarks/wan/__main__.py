@@ -2,8 +2,8 @@
 
     sudo python -m benchmarks.wan
 
-It needs root, iproute2, nftables and /dev/net/tun, and takes under five minutes. H and P come from
-`farflung plan`. The exit status is 1 if a target is missed.
+It needs root, iproute2, nftables and /dev/net/tun, and takes under five minutes.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -17,10 +17,11 @@ from collections.abc import Sequence
 from benchmarks.harness import Site, print_table, processes
 from benchmarks.wan.figures import Record, report
 from benchmarks.wan.network import HOME, Link, Region, check_isolation, regions
-from farflung.core.settings import parse_settings
 from farflung.ledger.ledger import Ledger
+from farflung.schema.settings import parse_settings
 from farflung.transport.urls import open_store
-from farflung_services.preflight.plan import Job, make_plan
+from farflung_services.preflight.job import Job
+from farflung_services.preflight.plan import make_plan
 from support.servers import MinioServer, RedisServer
 from support.waiting import wait_until
 
@@ -91,11 +92,9 @@ def main() -> int:
         command = ["unshare", "--net", sys.executable, "-m", "benchmarks.wan", "--at-home", *sys.argv[1:]]
         return subprocess.run(command, check=False).returncode
     parameters = options.layers * options.width * (options.width + 1)
-    job = Job(parameters, options.step_s, len(LINKS), LINKS[-1].mbps, LINKS[-1].rtt_ms)
-    plan = make_plan(job, parse_settings({}))
-    settings = parse_settings(
-        {"sync_every": plan.sync_every, "fragments": plan.fragments, "start_learners": len(LINKS)}
-    )
+    job = Job(parameters, options.step_s, len(LINKS), LINKS[-1].mbps, LINKS[-1].rtt_ms, sync_cores=2)
+    settings = parse_settings({"sync_every": 100, "fragments": 4, "start_learners": len(LINKS)})
+    plan = make_plan(job, settings, fixed_interval=True)
     with (
         regions(LINKS) as all_regions,
         MinioServer(host=HOME) as minio,

@@ -8,8 +8,9 @@ from statistics import fmean, median
 from typing import Any
 
 from benchmarks.harness import goodput, print_table
-from farflung.core.records import Commit
-from farflung_services.preflight.plan import DAY_S, Job, Plan
+from farflung.schema.records import Commit
+from farflung_services.preflight.job import DAY_S, Job
+from farflung_services.preflight.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _compare(record: Record, slowest: str, job: Job, plan: Plan, full: Sequence[
     before = record.within(record.began, record.cut)
     chains = [[commit for commit in before if commit.fragment == index] for index in range(plan.fragments)]
     interval_s = fmean(later.time - earlier.time for chain in chains for earlier, later in pairwise(chain))
-    up = fmean(entry.stored.size for commit in full for entry in commit.merged)
+    up = fmean(entry.ref.size for commit in full for entry in commit.merged)
     down = fmean(commit.update.size for commit in full if commit.update)
     figures = {
         "interval, s": (plan.interval_s, interval_s),

@@ -39,6 +39,12 @@ class Region:
     inside: tuple[str, ...]
     """Put before a command, it runs the command in this region."""
 
+    def bytes_moved(self) -> int:
+        """Both ways, with every packet's headers."""
+        counters = next(line for line in Path("/proc/net/dev").read_text().splitlines() if f"{self.link.name}:" in line)
+        received, *_, sent = counters.partition(":")[2].split()[:9]
+        return int(received) + int(sent)
+
     @contextmanager
     def cut_off(self) -> Iterator[None]:
         """Packets vanish at the home end, so the region is told nothing and its connections hang."""
@@ -65,14 +71,18 @@ def _held(*command: object) -> Iterator[int]:
 
 
 @contextmanager
-def regions(links: Sequence[Link]) -> Iterator[list[Region]]:
+def regions(links: Sequence[Link], closed: bool = True) -> Iterator[list[Region]]:
+    """Unless `closed`, regions accept connections, and reach each other by way of home."""
     if os.readlink("/proc/self/ns/net") == os.readlink(f"/proc/{os.getppid()}/ns/net"):
         raise RuntimeError("this changes the network that it runs in; start it with `unshare --net`")
     _run("ip", "link", "set", "lo", "up")
     _run("ip", "address", "add", f"{HOME}/32", "dev", "lo")
-    Path("/proc/sys/net/ipv4/ip_forward").write_text("0")
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("0" if closed else "1")
     with ExitStack() as stack:
-        yield [_connect(stack, link, f"10.77.{number}.2") for number, link in enumerate(links, 1)]
+        made = [_connect(stack, link, f"10.77.{number}.2") for number, link in enumerate(links, 1)]
+        for region in made if closed else ():
+            _run(*region.inside, "nft", "-f", "-", text=_CLOSED)
+        yield made
 
 
 def _connect(stack: ExitStack, link: Link, address: str) -> Region:
@@ -89,7 +99,6 @@ def _connect(stack: ExitStack, link: Link, address: str) -> Region:
         _run(*where, "ip", "link", "set", device, "txqueuelen", 10_000, "up")
         _run(*where, "tc", "qdisc", "add", "dev", device, *shape)
     _run(*inside, "ip", "route", "add", "10.77.0.0/16", "dev", "uplink")
-    _run(*inside, "nft", "-f", "-", text=_CLOSED)
     return Region(link, address, inside)
 
 

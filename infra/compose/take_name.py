@@ -18,5 +18,6 @@ for number in itertools.count(1):
     except BlockingIOError:
         os.close(lock)
     else:
+        print(f"this container, {os.uname().nodename}, is the run's {name}", flush=True)
         os.set_inheritable(lock, True)
         os.execvpe(command[0], command, os.environ | {"FARFLUNG_LEARNER": name})

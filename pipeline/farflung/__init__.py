@@ -3,18 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from farflung.core.errors import FarflungError
+from farflung.schema.errors import FarflungError
 
 if TYPE_CHECKING:
+    from farflung.learner.following import follow
     from farflung.learner.joining import join
     from farflung.learner.loading import load
     from farflung.learner.run import Run
     from farflung.learner.schedule import ProgressLR
+    from farflung.learner.version import Version
 
-__all__ = ["FarflungError", "ProgressLR", "Run", "join", "load"]
+__all__ = ["FarflungError", "ProgressLR", "Run", "Version", "follow", "join", "load"]
 
 # Imported on first use, so that the admin commands start without loading torch.
-_HOMES = {"join": "joining", "load": "loading", "Run": "run", "ProgressLR": "schedule"}
+_HOMES = {
+    "follow": "following",
+    "join": "joining",
+    "load": "loading",
+    "Run": "run",
+    "ProgressLR": "schedule",
+    "Version": "version",
+}
 
 
 def __getattr__(name: str) -> Any:

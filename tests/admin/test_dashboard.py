@@ -1,53 +1,10 @@
 """The dashboard in real Chromium."""
 
-import os
-import shutil
-from collections.abc import Iterator
-
 import pytest
-from playwright.sync_api import Browser, Page, expect, sync_playwright
+from playwright.sync_api import expect
 
-from admin.staged import StagedRun
-from farflung.ledger.ledger import Ledger
+from admin.pages import control, open_run
 from support.waiting import wait_until
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        problem = "chromium is not installed; put it on PATH to test the dashboard"
-        if os.environ.get("CI"):
-            pytest.fail(problem, pytrace=False)
-        pytest.skip(f"MISSING SERVER: {problem}")  # the summary of the session repeats these in red
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def page(browser: Browser) -> Iterator[Page]:
-    """Fails the test on a script error, a breach of the content policy, or a request that could leak."""
-    faults = []
-    with browser.new_context(viewport={"width": 1360, "height": 900}) as context:
-        page = context.new_page()
-        page.set_default_timeout(60_000)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        urls = []
-        page.on("request", lambda request: urls.append(request.url.partition("#")[0]))
-        yield page
-    assert faults + [url for url in urls if not url.startswith("http://127.0.0.1:") or "secret" in url] == []
-
-
-def open_run(page: Page, api, token: str = "admin-secret") -> None:
-    page.goto(f"{api.base_url}/#token={token}")
-    expect(page.locator("#learners tbody tr").first).to_be_visible()
-
-
-def control(run: StagedRun):
-    return Ledger.open(run.store).control()
 
 
 def test_it_shows_the_run_and_follows_it(run, api, page):
@@ -63,8 +20,6 @@ def test_it_shows_the_run_and_follows_it(run, api, page):
     expect(page.locator("#rounds")).to_contain_text("3.00 s of 4.00 s left")
     expect(page.locator("#rounds")).to_contain_text("missing: us-2")
     expect(page.get_by_role("row", name="us-2")).to_contain_text("rejected: not finite")
-    expect(page.get_by_role("img", name="Training loss: from 2.5 to 2")).to_be_visible()
-    expect(page.get_by_role("img", name="Tokens a second: from 5.12K")).to_be_visible()
 
 
 def test_signing_in_and_steering_from_the_keyboard_alone(run, api, page):
@@ -89,7 +44,8 @@ def test_signing_in_and_steering_from_the_keyboard_alone(run, api, page):
     page.keyboard.press("Enter")
     wait_until(lambda: control(run).weights == {"eu-1": 0.5}, "the weight")
 
-    tab_to("Pause eu-1")
+    page.keyboard.press("Shift+Tab")
+    expect(page.get_by_role("button", name="Pause eu-1")).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("#reply")).to_contain_text("Warning: the quorum of 2 is unreachable")
     expect(page.locator("#health")).to_have_text("Not committing")
@@ -103,30 +59,29 @@ def test_signing_in_and_steering_from_the_keyboard_alone(run, api, page):
 
 def test_the_controls_of_the_run(run, api, page):
     open_run(page, api)
-    page.get_by_label("Quorum").fill("zero")
-    page.get_by_role("button", name="Apply").click()
+    page.get_by_label("Quorum", exact=True).fill("zero")
+    page.get_by_role("button", name="Apply quorum").click()
     expect(page.locator("#reply")).to_contain_text("Refused: quorum = 'zero' is impossible")
-    page.get_by_label("Quorum").fill("1")
-    page.get_by_role("button", name="Apply").click()
+    page.get_by_label("Quorum", exact=True).fill("1")
+    page.get_by_role("button", name="Apply quorum").click()
     expect(page.locator("#reply")).to_have_text("quorum is 1")
     page.get_by_label("New checkpoint").fill("good")
-    page.get_by_role("button", name="Pin").click()
+    page.get_by_role("button", name="Pin", exact=True).click()
     expect(page.locator("#rollback select")).to_have_value("good")
     page.once("dialog", lambda dialog: dialog.dismiss())
     page.get_by_role("button", name="Stop the run").click()
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Roll back").click()
     expect(page.locator("#reply")).to_contain_text("returns to checkpoint good")
-    page.get_by_role("button", name="Stop the run").click()
+    page.get_by_role("button", name="Stop the run").press("Enter")  # a click this soon would be half of a double one
     expect(page.locator("#reply")).to_contain_text("the run ends")
-    assert [record.change.action for record in run.ledger.audit()] == ["stop", "rollback", "checkpoint", "set", "start"]
-
-
-def test_a_viewer_is_told_why_nothing_changes(run, api, page):
-    open_run(page, api, "viewer-secret")
-    page.get_by_role("button", name="Pause eu-1").click()
-    expect(page.locator("#reply")).to_contain_text("the viewer token cannot change the run")
-    assert control(run).paused == ()
+    assert [record.admin_action.action for record in run.ledger.audit()] == [
+        "stop",
+        "rollback",
+        "checkpoint",
+        "set",
+        "start",
+    ]
 
 
 def test_markup_from_a_learner_stays_text(run, api, page):

@@ -16,4 +16,4 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(run, api, 
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert {"set", "checkpoint", "stop"} <= {record.change.action for record in Ledger.open(run.store).audit()}
+    assert {"set", "checkpoint", "stop"} <= {record.admin_action.action for record in Ledger.open(run.store).audit()}

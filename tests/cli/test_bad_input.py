@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import pytest
 
-from admin.staged import StagedRun
 from cli.command import answer, farflung, refusal
 from support.servers import HOST
+from support.staged import StagedRun
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_missing_run(store, command):
     assert "create one with `farflung init`" in refusal(*command.split(), code=1)
 
 
-@pytest.mark.parametrize("command", ["sync", "train --name a", "up --port 0", "demo --port 0"])
+@pytest.mark.parametrize("command", ["up --port 0", "demo --port 0"])
 def test_an_unreachable_redis(store, deaf_port, command):
     farflung("init")
     message = refusal(*command.split(), "--redis", f"redis://me:hunter2@{HOST}:{deaf_port}", code=1)

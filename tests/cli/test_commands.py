@@ -10,9 +10,9 @@ import httpx
 import pytest
 from rich.console import Console
 
-from admin.staged import StagedRun
 from cli.command import COMMAND, answer, farflung, lines, running
 from farflung_services.cli.views import status_view
+from support.staged import StagedRun
 
 
 @pytest.fixture
@@ -29,7 +29,8 @@ def test_history_prints_one_commit_a_line_without_version_0(run):
     first, second = lines("history")
     assert (first["fragment"], first["version"], first["update_bytes"]) == (0, 1, 700)
     assert (first["hash"], first["time"]) == (run.heads[0].hash, run.heads[0].time)
-    assert second["merged"] == [{"learner": "eu-1", "steps": 24, "tokens": 1000, "share": 1.0, "bytes": 500}]
+    merged = {"learner": "eu-1", "steps": 24, "tokens": 1000, "share": 1.0, "bytes": 500, "guarded": "", "age": 0}
+    assert second["merged"] == [merged]
     assert second["rejected"] == [{"learner": "us-2", "reason": "not finite"}]
     assert "eu-1 100%; us-2 rejected as not finite" in farflung("history").stdout
 

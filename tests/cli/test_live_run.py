@@ -7,9 +7,9 @@ import httpx
 from safetensors.torch import load_file
 
 from cli.command import answer, farflung, lines, running
-from farflung.core import keys
-from farflung_services.admin.observer import Observer
-from farflung_services.admin.status import build_status
+from farflung.schema import keys
+from farflung_services.status.observer import Observer
+from farflung_services.status.view import build_status
 from support.waiting import wait_until
 
 
@@ -17,7 +17,8 @@ def test_a_run_from_init_to_export(tmp_path: Path, redis_url, monkeypatch):
     store = tmp_path / "store"
     monkeypatch.setenv("FARFLUNG_STORE", str(store))
     monkeypatch.setenv("FARFLUNG_REDIS", redis_url)
-    farflung("init", "--set", "fragments=2", "--set", "start_learners=2", "--set", "snapshot_every=2")
+    settings = ("sync_every=4", "fragments=2", "start_learners=2", "snapshot_every=2")
+    farflung("init", *(f"--set={setting}" for setting in settings))
     with ExitStack() as stack:
         observer = stack.enter_context(closing(Observer.open(None, None)))
         sync = stack.enter_context(running(tmp_path, "sync", "sync", "--name", "s1", "--health-port", 0))
@@ -52,7 +53,7 @@ def test_a_run_from_init_to_export(tmp_path: Path, redis_url, monkeypatch):
         farflung("resume", "b")
         await_round("with b reweighted", lambda commit: shares(commit) == {"a": 1, "b": 3})
         farflung("rollback", "early")
-        await_round("after the rollback", lambda commit: commit.epoch and len(commit.merged) == 2)
+        await_round("after the rollback", lambda commit: commit.generation and len(commit.merged) == 2)
         farflung("stop")
         assert [one.process.wait() for one in (*learners, sync)] == [0, 0, 0], sync.output()
         assert {one.state for one in build_status(observer.observe()).learners} == {"left"}
@@ -60,7 +61,7 @@ def test_a_run_from_init_to_export(tmp_path: Path, redis_url, monkeypatch):
     status, history = answer("status"), lines("history")
     assert (status["state"], status["rounds"]) == ("finished", len(history))
     hashes = {(one["fragment"], one["version"]): one["hash"] for one in history}
-    pinned = status["checkpoints"][0]["versions"]
+    (pinned,) = (one["versions"] for one in status["checkpoints"] if one["name"] == "early")
     returns = {one["fragment"]: one["hash"] for one in history if one["rollback"] == "early"}
     assert all(returns[index] == hashes[index, version] for index, version in enumerate(pinned) if version)
 

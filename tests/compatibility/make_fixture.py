@@ -48,7 +48,7 @@ def main(folder):
         learners[1].run.leave()
         cluster.operator.set({"quorum": 1})
         learners[0].run.leave()
-        wait_until(lambda: not any(shard.uploading for shard in cluster._synchronizers[0].driver.shards()))
+        wait_until(lambda: not any(owned.uploading for owned in cluster._synchronizers[0].driver.owned_fragments()))
         cluster.close()
     shutil.rmtree(folder / "run" / ".staging")
     export(cluster.ledger, folder / "newest.safetensors")

@@ -15,7 +15,7 @@ from typing import Any
 
 from support.servers import HOST, free_port
 from support.tools import ROOT, output, tool
-from support.waiting import wait_until
+from support.waiting import wait_gently
 
 PORTS = ("9000", "6379", "8470", "9090")
 OWN_PORT = "8471"
@@ -23,17 +23,17 @@ OWN_PORT = "8471"
 ENTRYPOINTS = {"minio": "minio", "prometheus": "prometheus"}
 
 
-def configuration(*profiles: str, **variables: str) -> dict[str, Any]:
+def configuration(*profiles: str, override: Path | None = None, **variables: str) -> dict[str, Any]:
+    """Without the .env and the override that someone may have put in this checkout."""
     flags = [word for profile in profiles for word in ("--profile", profile)]
+    flags += ["--env-file", os.devnull, "--file", "compose.yaml", *(("--file", str(override)) if override else ())]
     return json.loads(output(tool("docker-compose"), *flags, "config", "--format", "json", env=variables))
 
 
 class Stack:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # The image's health check is a command of Silo, and the server here is MinIO.
-        check = f"wget -q -O /dev/null http://{HOST}:9000/minio/health/cluster"
-        self._services = configuration("monitoring", MINIO_HEALTHCHECK=check)["services"]
+        self.configure()
         self.ports = {port: str(free_port()) for port in PORTS}
         self.containers: dict[str, list[subprocess.Popen[bytes]]] = {}
         self._healthy: dict[str, list[Any]] = {}
@@ -43,8 +43,19 @@ class Stack:
         python = image / "opt/farflung/bin" if image else Path(sys.executable).parent
         self._path = os.pathsep.join([str(python), *(os.path.dirname(path) for path in programs), os.defpath])
 
+    def configure(self, **variables: str) -> None:
+        # The image's health check is a command of Silo, and the server here is MinIO.
+        check = f"wget -q -O /dev/null http://{HOST}:9000/minio/health/cluster"
+        self._services = configuration("monitoring", MINIO_HEALTHCHECK=check, **variables)["services"]
+
     def environment(self, service: str) -> dict[str, str]:
-        return {name: self._local(value) for name, value in self._services[service].get("environment", {}).items()}
+        given = self._services[service].get("environment", {})
+        return {name: self._mounted(service, self._local(value)) for name, value in given.items()}
+
+    def _mounted(self, service: str, text: str) -> str:
+        for volume in self._services[service].get("volumes", ()):
+            text = re.sub(rf"(?<![^=]){volume['target']}\b", self._mount(volume), text)
+        return text
 
     def _local(self, text: str, own_port: int = 0) -> str:
         ports = self.ports | {OWN_PORT: str(own_port)}
@@ -54,15 +65,13 @@ class Stack:
     def _mount(self, volume: dict[str, Any]) -> str:
         folder = self._folder / Path(volume["source"]).name
         folder.mkdir(exist_ok=True)
-        for file in Path(volume["source"]).iterdir() if volume["type"] == "bind" else ():
+        for file in Path(volume["source"]).iterdir() if volume["type"] == "bind" and not any(folder.iterdir()) else ():
             (folder / file.name).write_text(self._local(file.read_text()))
         return str(folder)
 
     def _start(self, name: str) -> None:
         service, port = self._services[name], free_port()
-        command = [self._local(word, port) for word in service["command"]]
-        for volume in service.get("volumes", ()):
-            command = [re.sub(rf"(?<![^=]){volume['target']}\b", self._mount(volume), word) for word in command]
+        command = [self._mounted(name, self._local(word, port)) for word in service["command"]]
         if name in ENTRYPOINTS:
             command.insert(0, ENTRYPOINTS[name])
         # A container has none of this process's variables.
@@ -88,12 +97,12 @@ class Stack:
         wanted = {n: s for n, s in self._services.items() if n in extra or "profiles" not in s}
         for name in TopologicalSorter({n: s.get("depends_on", {}) for n, s in wanted.items()}).static_order():
             for other, need in wanted[name].get("depends_on", {}).items():
-                wait_until(lambda: self._meets(other, need["condition"]), f"{other} to be ready", 180)  # noqa: B023
+                wait_gently(lambda: self._meets(other, need["condition"]), f"{other} to be ready", 180)  # noqa: B023
             replicas = scale.get(name, wanted[name].get("deploy", {}).get("replicas", 1))
             while len(self.containers.get(name, ())) < replicas:
                 self._start(name)
         for name in self._healthy:
-            wait_until(lambda: self._meets(name, "service_healthy"), f"{name} to be healthy", 180)  # noqa: B023
+            wait_gently(lambda: self._meets(name, "service_healthy"), f"{name} to be healthy", 180)  # noqa: B023
 
     def log(self, name: str) -> str:
         return "".join(file.read_text() for file in sorted(self._folder.glob(f"{name}-*.log")))

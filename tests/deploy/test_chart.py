@@ -7,7 +7,8 @@ import pytest
 import typer
 import yaml
 
-from farflung.core.settings import parse_assignments, parse_settings
+from farflung.schema.parsing import parse_assignments
+from farflung.schema.settings import parse_settings
 from farflung_services.cli.main import app
 from support.tools import ROOT, output, tool
 
@@ -58,7 +59,7 @@ def test_it_is_valid_and_holds_together(role, settings):
             ) == 1
     assert "PodDisruptionBudget" in {found["kind"] for found in objects}
     for pod in pods(objects):
-        assert pod["spec"]["securityContext"]["runAsNonRoot"]
+        assert pod["spec"]["securityContext"]["runAsNonRoot"] and pod["spec"]["shareProcessNamespace"]
         for container in containers(pod):
             assert parsed(container)
             assert container["resources"]["requests"] and container["resources"]["limits"]
@@ -74,6 +75,12 @@ def test_home_probes_the_ports_it_serves_and_creates_the_run():
         settings = parse_settings(parse_assignments(parsed(init)["assignments"]))
         assert (settings.quorum, settings.total_tokens) == (2, 2_000_000_000)
     assert "secretKeyRef" in variables(admin[1])["FARFLUNG_ADMIN_TOKEN"]
+
+
+def test_a_users_image_and_script_replace_the_built_in_ones():
+    objects = yaml.safe_load_all(output(*helm("template", "learners"), "-f", ROOT / "examples/container/values.yaml"))
+    (learner,) = containers(pods(filter(None, objects))[0])
+    assert (learner["image"], learner["command"]) == ("registry.example.com/my-learner:1", ["python", "train.py"])
 
 
 def test_learners_have_stable_names_an_identity_and_nothing_of_home():

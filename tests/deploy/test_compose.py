@@ -9,16 +9,17 @@ import httpx
 import pytest
 import yaml
 
-from deploy.image import copies, instructions
+from deploy.image import EXAMPLE, copies, instructions
 from deploy.stack import Stack, configuration
-from farflung_services.admin.models import AlertCode
+from farflung_services.status.models import AlertCode
 from support.servers import HOST
 from support.tools import ROOT
-from support.waiting import wait_until
+from support.waiting import wait_gently
 
 MONITORING = ROOT / "infra/monitoring"
 RULES = yaml.safe_load((MONITORING / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((MONITORING / "grafana/dashboards/farflung.json").read_text())["panels"]
+HTTP = httpx.Client(timeout=60, headers={"Connection": "close"})  # a new client loads every root certificate
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,16 @@ def services():
 
 def test_up_alone_starts_a_whole_run():
     replicas = {name: s.get("deploy", {}).get("replicas", 1) for name, s in configuration()["services"].items()}
-    assert replicas == {"minio": 1, "redis": 1, "init": 1, "synchronizer": 2, "admin": 1, "learner": 3}
+    assert replicas == {"minio": 1, "redis": 1, "init": 1, "synchronizer": 2, "admin": 1, "learner": 3, "evaluator": 1}
+
+
+def test_a_users_script_takes_the_place_of_the_built_in_model():
+    services = configuration(override=EXAMPLE.with_name("compose.override.yaml"), LEARNERS="5")["services"]
+    learner = services["learner"]
+    assert Path(learner["build"]["context"], learner["build"]["dockerfile"]) == EXAMPLE
+    assert ("ARG", f"FARFLUNG_IMAGE={services['init']['image']}") in instructions(EXAMPLE)
+    assert learner["command"][-2:] == ["python", "train.py"]
+    assert (learner["deploy"]["replicas"], services["evaluator"]["deploy"]["replicas"]) == (5, 0)
 
 
 def test_ports_are_on_loopback_and_scaled_services_have_none(services):
@@ -84,11 +94,11 @@ def stack(tmp_path):
 def read(stack, path):
     stack.check()
     headers = {"Authorization": f"Bearer {stack.environment('admin')['FARFLUNG_VIEWER_TOKEN']}"}
-    return httpx.get(f"http://{HOST}:{stack.ports['8470']}{path}", headers=headers, timeout=60).raise_for_status()
+    return HTTP.get(f"http://{HOST}:{stack.ports['8470']}{path}", headers=headers).raise_for_status()
 
 
 def query(stack, expression):
-    reply = httpx.get(f"http://{HOST}:{stack.ports['9090']}/api/v1/query", params={"query": expression}, timeout=60)
+    reply = HTTP.get(f"http://{HOST}:{stack.ports['9090']}/api/v1/query", params={"query": expression})
     return reply.raise_for_status().json()["data"]["result"]
 
 
@@ -101,26 +111,32 @@ def training(stack, learners, past=0):
         everyone = merged == {f"learner-{number + 1}" for number in range(learners)}
         return everyone and len(now["synchronizers"]) == 2 and now["rounds"] > past + 1 and now
 
-    return wait_until(status, f"{learners} learners to train", 400)
+    return wait_gently(status, f"{learners} learners to train", 400)
 
 
+@pytest.mark.server
 @pytest.mark.timeout(900)
 def test_the_stack_trains_is_monitored_resumes_and_scales(stack):
+    stack.configure(FARFLUNG_RUN="second")
     stack.up("prometheus")
     before = training(stack, 3)
+    assert len(before["fragments"]) == 4
+    assert f"http://{HOST}:{stack.ports['8470']}/#token=local-only-admin-token" in stack.log("init")
     assert "<html" in read(stack, "/").text
     for expression in (target["expr"] for panel in PANELS for target in panel["targets"]):
-        wait_until(lambda: query(stack, expression), f"data for the panel {expression}", 120)  # noqa: B023
+        wait_gently(lambda: query(stack, expression), f"data for the panel {expression}", 120)  # noqa: B023
     for metric in {name for rule in RULES for name in re.findall(r"farflung_\w+", rule["expr"])}:
         assert query(stack, metric), metric
+    wait_gently(lambda: "held-out loss" in stack.log("evaluator"), "the evaluator", 120)
     assert stack.stop("learner") == [0, 0, 0]
     assert stack.stop("synchronizer") == [0, 0]
-    wait_until(lambda: query(stack, 'ALERTS{alertname="FarflungNoSynchronizer"}'), "the alert")
+    wait_gently(lambda: query(stack, 'ALERTS{alertname="FarflungNoSynchronizer"}'), "the alert")
     stopped = read(stack, "/v1/status").json()
     stack.down()
 
-    stack.up(learner=6)
-    after = training(stack, 6, past=stopped["rounds"])
+    stack.configure()  # it names no run, and stays with the last
+    stack.up(learner=4)
+    after = training(stack, 4, past=stopped["rounds"])
     assert after["run"] == before["run"]
     assert after["tokens"] > stopped["tokens"]
     resumed = re.findall(r"(learner-\d) resumes from its save", stack.log("learner"))

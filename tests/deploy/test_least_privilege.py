@@ -9,12 +9,12 @@ import pytest
 import redis
 
 from deploy.roles import guarded_redis, store_user
-from farflung.core import keys
-from farflung.core.errors import AccessError
 from farflung.ledger.channel import ANNOUNCEMENTS, LEARNERS, PROGRESS, SYNCHRONIZERS
 from farflung.ledger.ledger import Ledger
-from farflung.transport.bus import RedisBus
-from farflung.transport.store import PART_BYTES
+from farflung.schema import journal, keys
+from farflung.schema.errors import AccessError
+from farflung.transport.bus.redis_bus import RedisBus
+from farflung.transport.store.interface import PART_BYTES
 from farflung.transport.urls import open_store
 from support.tools import output
 from support.waiting import wait_until
@@ -23,20 +23,26 @@ KEYS = {
     "run": keys.MANIFEST,
     "genesis": keys.GENESIS,
     "commit": keys.commit(0, 1),
-    "amendment": keys.amendment(1),
+    "amendment": keys.admin_record(1),
     "claim": keys.claim("a", 1),
     "contribution": keys.contribution(0, 0, "a", "token"),
     "update": keys.update(0, 1, "token"),
     "snapshot": keys.snapshot(0, 1, "token", "values"),
     "initial": keys.initial("token", "proposal"),
-    "save": keys.save("a", 1, 1, "state"),
+    "save": keys.save("a", 1, 1, "0" * 16, "state"),
+    "batch": journal.batch_key("0" * 16, "writer", 1),
+    "page": journal.page_key("0" * 16, 0, 1),
 }
 WRITES = {
-    "learner": {"claim", "contribution", "initial", "save"},
-    "service": {"run", "genesis", "commit", "amendment", "update", "snapshot"},
+    "learner": {"claim", "contribution", "initial", "save", "batch"},
+    "service": {"run", "genesis", "commit", "amendment", "update", "snapshot", "batch", "page"},
     "reader": set(),
 }
-DELETES = {"learner": {"save"}, "service": {"contribution", "update", "snapshot", "initial", "save"}, "reader": set()}
+DELETES = {
+    "learner": {"save"},
+    "service": {"contribution", "update", "snapshot", "initial", "save", "batch"},
+    "reader": set(),
+}
 
 SCRIPT = """
 import time, torch, farflung
@@ -81,6 +87,7 @@ def test_what_a_role_may_do_in_the_store(role, minio_server, s3_url, monkeypatch
     assert not allowed(other_run.put, KEYS["save"], b"new")
 
 
+@pytest.mark.server
 def test_a_learner_cannot_speak_for_a_synchronizer_or_harm_redis(tmp_path):
     with guarded_redis(tmp_path) as urls:
         bus = RedisBus(urls["learner"], "run")
@@ -120,7 +127,7 @@ def test_a_whole_run_needs_no_more(minio_server, s3_url, tmp_path):
         assert [process.wait(120) for process in processes] == [0, 0]
         assert "refused" not in (tmp_path / "log").read_text()
         assert ledger.control().finished(1) and ledger.store.entries(keys.saves("a"))
-        assert not ledger.store.exists(keys.update(0, 1, ledger.require_commit(0, 1).token))
+        assert not ledger.store.exists(keys.update(0, 1, ledger.require_commit(0, 1).nonce))
         output(*command, "verify", env=reader)
         with redis.Redis.from_url(urls["operator"]) as operator:
             assert not [entry for entry in operator.acl_log() if not entry["object"].startswith("client|")]

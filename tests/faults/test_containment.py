@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch import nn
 
-from farflung.learner.lane import Lane
-from support.cluster import Learner, assert_same, in_background, small_model, step_until
+from farflung.ledger.verify import verify
+from support.cluster import Learner, assert_same, in_background, small_model, step_until, train_step
 from support.waiting import wait_until
 
 
@@ -43,15 +44,15 @@ def test_a_diverged_learner_is_rejected_resets_and_contributes_again(cluster, va
 
 def test_one_that_keeps_failing_is_quarantined_until_it_is_resumed(cluster, monkeypatch):
     *healthy, bad = trio(cluster)
-    lanes, encode = bad.run._engine.exchange.lanes, Lane.encode
-    monkeypatch.setattr(Lane, "encode", lambda lane, *args: b"garbage" if lane in lanes else encode(lane, *args))
+    for encoder in bad.run._driver._copying._coder._encoders:
+        monkeypatch.setattr(encoder, "encode", lambda *_: (b"garbage", None), raising=False)
     stepping = in_background(step_until, [bad], lambda: bad.run.finished, "the end")
     step_until(healthy, lambda: cluster.state_of("bad") == "quarantined", "a quarantine")
     assert "malformed" in cluster.learner("bad").detail
     version = cluster.version()
     step_until(healthy, lambda: cluster.version() >= version + 2, "rounds without it")
 
-    monkeypatch.setattr(Lane, "encode", encode)
+    monkeypatch.undo()
     cluster.operator.resume("bad")
     step_until(healthy, lambda: "bad" in cluster.just_merged(), "its return")
     cluster.operator.stop()
@@ -103,3 +104,55 @@ def test_a_live_run_returns_to_a_checkpoint(cluster):
     version = cluster.version()
     cluster.operator.set({"quorum": 2})
     step_until(learners, lambda: cluster.version() >= version + 2, "rounds after it")
+
+
+def warning(cluster, code):
+    return next((alert.message for alert in cluster.status().warnings if alert.code == code), "")
+
+
+def test_exploded_buffers_stay_out_of_the_model_and_are_shown(cluster):
+    cluster.start(sync_every=4, fragments=1, quorum=3)
+    learners = [Learner(cluster, name, nn.Sequential(*small_model(), nn.BatchNorm1d(4))) for name in ("a", "b", "bad")]
+
+    def shown():
+        learners[-1].model[3].running_var.fill_(1e30)
+        return cluster.version() >= 3 and "bad" in warning(cluster, "guarded")
+
+    step_until(learners, shown, "a warning")
+    assert cluster.published()["3.running_var"].max() < 10
+    assert "without its buffers" in cluster.learner("bad").guarded and rejections(cluster) == []
+    assert verify(cluster.ledger).problems == []
+
+
+def test_a_running_total_for_tokens_neither_takes_over_nor_goes_unremarked(cluster):
+    cluster.start(sync_every=4, fragments=1, quorum=3)
+    *sound, wrong = [Learner(cluster, name) for name in ("a", "b", "wrong")]
+
+    def shown():
+        train_step(wrong.model, wrong.optimizer, 0, wrong.run.steps)
+        wrong.run.step(tokens=16 * (wrong.run.steps + 1))
+        return "running total" in warning(cluster, "learner_problem") and warning(cluster, "guarded")
+
+    assert "that it claimed" in step_until(sound, shown, "both warnings")
+    entries = {entry.learner: entry for entry in cluster.ledger.head(0).merged}
+    assert entries["wrong"].credited_tokens == 4 * 16 * entries["wrong"].steps
+
+
+def test_a_learner_whose_work_cannot_be_read_stops_nobody(s3_relay, s3_cluster):
+    cluster = s3_cluster.start(sync_every=4, fragments=2, grace=30)
+    s3_relay.inject(403, "GET", ".hidden.")
+    learners = [Learner(cluster, name) for name in ("a", "hidden")]
+    message = step_until(learners, lambda: cluster.version() >= 3 and warning(cluster, "unreadable"), "rounds")
+    assert "hidden" in message and "403" in message and cluster.state_of("hidden") == "active"
+    cluster.operator.stop()
+    step_until(learners, lambda: cluster.status().state == "finished", "the end")
+
+
+def test_a_restart_does_not_count_the_past_as_overwritten(cluster):
+    cluster.start(sync_every=4)
+    first = Learner(cluster, "a")
+    step_until([first], lambda: cluster.version() >= 5, "rounds")
+    first.run.leave()
+    assert Learner(cluster, "a").run.resumed
+    again = wait_until(lambda: (one := cluster.learner("a")).incarnation == 2 and one.state == "active" and one)
+    assert again.tokens > 0 == again.tokens_overwritten

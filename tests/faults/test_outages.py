@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
-from farflung.core.errors import ConflictError
-from farflung.learner import exchange
 from farflung.ledger.verify import verify
+from farflung.protocol.learner import machine
+from farflung.schema.errors import ConflictError
 from support.cluster import Learner, assert_same, step_until
 from support.relay import TcpRelay
 from support.waiting import wait_until
@@ -37,7 +37,7 @@ def train_through(learner, caplog, text):
 
 
 def test_without_a_synchronizer(cluster, caplog, monkeypatch):
-    monkeypatch.setattr(exchange, "SILENT_S", 2.0)
+    monkeypatch.setattr(machine, "SILENT_S", 2.0)
     cluster.start(sync_every=4, fragments=2)
     learner = Learner(cluster, "a")
     more_rounds(cluster, learner)
@@ -119,8 +119,8 @@ def test_a_store_without_create_only_needs_the_single_synchronizer_mode(s3_relay
 def test_synchronizers_hold_only_their_own_fragments(cluster):
     cluster.init(sync_every=4, fragments=3)
     learner, first = Learner(cluster, "a"), cluster.sync(max_fragments=2)
-    wait_until(lambda: len(first.driver.shards()) == 2, "two fragments")
+    wait_until(lambda: len(first.driver.owned_fragments()) == 2, "two fragments")
     second = cluster.sync(max_fragments=2)
     more_rounds(cluster, learner)
-    held = [shard.index for synchronizer in (first, second) for shard in synchronizer.driver.shards()]
+    held = [owned.index for synchronizer in (first, second) for owned in synchronizer.driver.owned_fragments()]
     assert sorted(held) == [0, 1, 2]

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import farflung
-from farflung.core.errors import JoinTimeoutError, NotFoundError, ReplacedError, UsageError
 from farflung.ledger.verify import verify
-from farflung.transport.bus import RedisBus
-from farflung.transport.store import Store
+from farflung.schema.errors import JoinTimeoutError, NotFoundError, ReplacedError, UsageError
+from farflung.transport.bus.redis_bus import RedisBus
+from farflung.transport.store.interface import Store
 from support.cluster import AVERAGING, Learner, assert_same, batch, in_background, small_model, step_until, train_step
 from support.waiting import wait_until
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from farflung.core.messages import Abandoned
+from farflung.schema.messages import Abandoned
 from support.cluster import AVERAGING, EXACT, Learner, assert_same, in_background, small_model, step_until, train_step
 from support.waiting import wait_until
 

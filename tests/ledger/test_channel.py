@@ -7,36 +7,37 @@ from contextlib import closing
 import msgpack
 import pytest
 
-from farflung.core.messages import Call, Committed, Lease, Progress
-from farflung.core.wire import FORMAT, pack
 from farflung.ledger.channel import ANNOUNCEMENTS, LEARNERS, PROGRESS, SYNCHRONIZERS, Channel
+from farflung.schema.messages import Call, Committed, Heartbeat, Lease
+from farflung.schema.wire import FORMAT, pack
+from farflung.transport.bus.redis_bus import RedisBus
 
 RUN = secrets.token_hex(4)
 
 
 @pytest.fixture
 def channel(own_redis_server):
-    channel = Channel.open(own_redis_server.url, RUN, timeout_s=30)
+    channel = Channel(RedisBus(own_redis_server.url, RUN, timeout_s=30))
     with closing(channel.bus):
         yield channel
 
 
-def progress(learner, serial=1):
-    return Progress(learner=learner, incarnation=1, serial=serial, state="active")
+def heartbeat(learner, serial=1):
+    return Heartbeat(learner=learner, incarnation=1, serial=serial, state="active")
 
 
 def test_messages_arrive_as_sent_and_only_posted_ones_stay(channel):
     cursors, call = channel.bus.tail(PROGRESS, ANNOUNCEMENTS), Call(fragment=1, base=2, call=3)
-    channel.report(progress("a", 1), post=True)
-    channel.report(progress("a", 2), post=False)
+    channel.report(heartbeat("a", 1), post=True)
+    channel.report(heartbeat("a", 2), post=False)
     channel.announce(call)
-    assert channel.listen(cursors, 0) == [progress("a", 1), progress("a", 2), call]
-    assert [posted for _, posted in channel.learners()] == [progress("a", 1)]
+    assert channel.listen(cursors, 0) == [heartbeat("a", 1), heartbeat("a", 2), call]
+    assert [posted for _, posted in channel.learners()] == [heartbeat("a", 1)]
 
 
 def test_what_cannot_be_read_is_skipped_with_one_warning(channel, caplog):
     cursors, committed = channel.bus.tail(ANNOUNCEMENTS), Committed(fragment=0, version=1)
-    for junk in (b"", b"\xc1", msgpack.packb({"format": FORMAT + 1}), pack(progress("on-the-wrong-stream"))):
+    for junk in (b"", b"\xc1", msgpack.packb({"format": FORMAT + 1}), pack(heartbeat("on-the-wrong-stream"))):
         channel.bus.send(ANNOUNCEMENTS, junk)
     channel.bus.post(LEARNERS, "a", b"junk")
     channel.announce(committed)

@@ -10,19 +10,21 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from farflung.core import keys
-from farflung.core.errors import FarflungError, NotFoundError, UsageError
-from farflung.core.layout import TensorSpec, plan_layout
-from farflung.core.records import Bundle, Genesis, Part, Shaped
-from farflung.core.settings import Settings
+import farflung
 from farflung.ledger import bundles
 from farflung.ledger import export as exporting
 from farflung.ledger.export import export
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.pins import pin
 from farflung.ledger.snapshots import Spooled
-from farflung.numerics.values import Values, dtype_name
+from farflung.numerics.values import FragmentValues, dtype_name
+from farflung.schema import keys
+from farflung.schema.errors import FarflungError, NotFoundError, UsageError
+from farflung.schema.layout import TensorSpec, plan_layout
+from farflung.schema.records import Bundle, Genesis, Part, Shaped
+from farflung.schema.settings import Settings
 from farflung.transport.urls import open_store
+from support.cluster import Learner, small_model, step_until
 
 TOKEN = "0" * 8
 
@@ -44,7 +46,9 @@ def published(folder, model, files=None):
     ]
     flats, layout, hashes = [tensor.detach().reshape(-1) for tensor in names], plan_layout(specs, 3), []
     for index, fragment in enumerate(layout.fragments):
-        values = Values(torch.zeros(fragment.numel), [flats[p.tensor][p.start : p.stop] for p in fragment.buffers])
+        values = FragmentValues(
+            torch.zeros(fragment.numel), [flats[p.tensor][p.start : p.stop] for p in fragment.buffers]
+        )
         for piece, span in fragment.spans():
             values.parameters[span] = flats[piece.tensor][piece.start : piece.stop]
         Spooled(values).upload(ledger, index, 0, TOKEN)
@@ -53,8 +57,8 @@ def published(folder, model, files=None):
     shapes, parts = [Shaped(shape=specs[index].shape, dtype=specs[index].dtype) for index in frozen], []
     for number, pieces in enumerate(bundles.plan_parts(shapes, 1 << 14)):
         payload = bundles.encode_part([flats[frozen[p.tensor]][p.start : p.stop] for p in pieces])
-        parts.append(Part(stored=ledger.put(keys.initial(TOKEN, f"base-{number}"), payload), pieces=pieces))
-    identity = {"run": ledger.manifest.run, "token": TOKEN, "time": 0, "learner": "a", "files": files or {}}
+        parts.append(Part(ref=ledger.put(keys.initial(TOKEN, f"base-{number}"), payload), pieces=pieces))
+    identity = {"run": ledger.manifest.run, "nonce": TOKEN, "time": 0, "learner": "a", "files": files or {}}
     base = Bundle(tensors=shapes, parts=parts)
     ledger.write_once(keys.GENESIS, Genesis(**identity, layout=layout, hashes=hashes, base=base, fingerprints=()))
     return ledger
@@ -77,12 +81,40 @@ def ledger(tmp_path, model):
     return published(tmp_path, model)
 
 
+def origin(ledger):
+    return {"run": ledger.manifest.run, "checkpoint": None, "versions": [0, 0, 0], "tokens": 0}
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.PTH", "pytorch_model.bin"])
+def test_torch_load_opens_a_file_that_is_named_for_it(ledger, model, tmp_path, name):
+    export(ledger, tmp_path / name)
+    state = torch.load(tmp_path / name, weights_only=True)
+    torch.testing.assert_close(state, model.state_dict(), atol=0, rtol=0)
+    assert state._metadata["farflung"] == origin(ledger) and state["0.weight"] is state["2.weight"]
+    model.load_state_dict(state)
+
+
+def test_exports_and_load_say_which_versions_and_tokens_they_hold(cluster, tmp_path):
+    learner = Learner(cluster.start(mode="lockstep", sync_every=2, fragments=2), "a")
+    step_until([learner], cluster.version, "a version")
+    pinned = pin(cluster.ledger, "early", "test").checkpoints["early"]
+    step_until([learner], lambda: cluster.version() > max(pinned.versions), "a later one")
+    learner.run.leave()
+    newest = (16 * learner.run.steps, tuple(head.version for head in cluster.ledger.heads()))
+    for checkpoint, expected in ((None, newest), ("early", (pinned.tokens, pinned.versions))):
+        version = farflung.load(small_model(), store=cluster.store, checkpoint=checkpoint)
+        export(cluster.ledger, tmp_path / "x.pt", checkpoint)
+        said = torch.load(tmp_path / "x.pt")._metadata["farflung"]
+        assert (version.tokens, version.versions) == (said["tokens"], tuple(said["versions"])) == expected
+
+
 def test_a_file_holds_the_whole_state_dict_under_its_own_names(ledger, model, tmp_path):
     path, ordinary = tmp_path / "new" / "weights.safetensors", tmp_path / "ordinary"
     export(ledger, path)
     torch.testing.assert_close(load_file(path), model.state_dict(), atol=0, rtol=0)
     with safe_open(path, "pt") as file:
-        assert file.metadata() == {"format": "pt"}
+        assert file.metadata()["format"] == "pt"
+        assert json.loads(file.metadata()["farflung"]) == origin(ledger)
     ordinary.touch()
     assert os.listdir(path.parent) == [path.name] and path.stat().st_mode == ordinary.stat().st_mode
 

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 import pytest
 
-from farflung.core import keys
-from farflung.core.control import Change
-from farflung.core.errors import ConflictError, CorruptError, NewerFormatError, NotFoundError
-from farflung.core.layout import TensorSpec, plan_layout
-from farflung.core.records import Bundle, Commit, Genesis
-from farflung.core.settings import Settings
-from farflung.core.wire import FORMAT, pack
 from farflung.ledger.ledger import READS, Ledger
+from farflung.schema import keys
+from farflung.schema.control import AdminAction
+from farflung.schema.errors import ConflictError, CorruptError, NewerFormatError, NotFoundError
+from farflung.schema.layout import TensorSpec, plan_layout
+from farflung.schema.records import Bundle, Commit, Genesis
+from farflung.schema.settings import Settings
+from farflung.schema.wire import FORMAT, pack
 from farflung.transport.urls import open_store
 
 
@@ -21,7 +21,7 @@ def start(url, **settings):
     ledger = Ledger.create(open_store(url), Settings(**settings))
     genesis = Genesis(
         run=ledger.manifest.run,
-        token=ledger.runtime.token(),
+        nonce=ledger.runtime.nonce(),
         time=0,
         learner="a",
         layout=plan_layout([TensorSpec(name="w", shape=(128,), dtype="float32", role="trainable")], 2),
@@ -34,7 +34,7 @@ def start(url, **settings):
 
 
 def record(ledger, version):
-    return Commit(run=ledger.manifest.run, token=ledger.runtime.token(), time=0, fragment=0, version=version, hash="h")
+    return Commit(run=ledger.manifest.run, nonce=ledger.runtime.nonce(), time=0, fragment=0, version=version, hash="h")
 
 
 def write_chain(ledger, root, first, last):
@@ -53,7 +53,7 @@ def watch(ledger, monkeypatch):
     return requests
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.server)])
 def url(request, tmp_path):
     return str(tmp_path / "run") if request.param == "directory" else request.getfixturevalue("s3_url")
 
@@ -79,7 +79,7 @@ def test_creators_that_race_all_get_one_run(url):
 
 def test_other_settings_in_the_same_place_are_refused_by_name(url):
     ledger = start(url, quorum=2)
-    ledger.amend(Change(action="set", settings={"quorum": 3}), "admin")
+    ledger.record_action(AdminAction(action="set", settings={"quorum": 3}), "admin")
     for quorum in (2, 3):
         assert Ledger.create(ledger.store, Settings(quorum=quorum)).manifest == ledger.manifest
     with pytest.raises(ConflictError, match=r"different run \(quorum is 3 there and 4 here\); choose another store"):
@@ -89,7 +89,7 @@ def test_other_settings_in_the_same_place_are_refused_by_name(url):
 @pytest.mark.parametrize("left", ["commits", "admin"])
 def test_the_remains_of_a_run_are_not_built_on(tmp_path, left):
     ledger = start(tmp_path)
-    ledger.amend(Change(action="stop"), "admin")
+    ledger.record_action(AdminAction(action="stop"), "admin")
     (tmp_path / keys.MANIFEST).unlink()
     for folder in {"commits", "admin"} - {left}:
         shutil.rmtree(tmp_path / folder)
@@ -101,10 +101,10 @@ def test_a_process_that_outlives_its_run_cannot_write_into_the_next(tmp_path):
     stale = start(tmp_path)
     shutil.rmtree(tmp_path)
     with pytest.raises(ConflictError, match="was deleted"):
-        stale.amend(Change(action="stop"), "admin")
+        stale.record_action(AdminAction(action="stop"), "admin")
     fresh = start(tmp_path)
     for write in (
-        lambda: stale.amend(Change(action="stop"), "admin"),
+        lambda: stale.record_action(AdminAction(action="stop"), "admin"),
         lambda: stale.write_once(keys.commit(0, 1), record(stale, 1)),
         lambda: stale.claim("a"),
         stale.genesis,
@@ -177,22 +177,22 @@ def test_concurrent_amendments_are_all_kept(url):
 
     def pause(share):
         ledger = Ledger.open(url)
-        return [name in ledger.amend(Change(action="pause", name=name), name).paused for name in share]
+        return [name in ledger.record_action(AdminAction(action="pause", name=name), name).paused for name in share]
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(pause, [names[start::6] for start in range(6)])) == [[True] * 3] * 6
     ledger = Ledger.open(url)
     assert (ledger.control().paused, ledger.control().position) == (tuple(names), len(names))
-    assert sorted(amendment.author for amendment in ledger.audit()) == names
+    assert sorted(admin_record.author for admin_record in ledger.audit()) == names
 
 
 def test_the_audit_skips_bookkeeping_and_changes_that_change_nothing(tmp_path):
     ledger = start(tmp_path)
-    floors = [Change(action="floor", floors={0: version}) for version in range(1, 5)]
-    pause, resume = Change(action="pause", name="a"), Change(action="resume", name="a")
-    for change in (floors[0], pause, pause, floors[1], floors[2], resume, floors[3]):
-        ledger.amend(change, "admin")
-    assert [amendment.change for amendment in Ledger.open(tmp_path).audit()] == [resume, pause]
+    floors = [AdminAction(action="floor", floors={0: version}) for version in range(1, 5)]
+    pause, resume = AdminAction(action="pause", name="a"), AdminAction(action="resume", name="a")
+    for admin_action in (floors[0], pause, pause, floors[1], floors[2], resume, floors[3]):
+        ledger.record_action(admin_action, "admin")
+    assert [admin_record.admin_action for admin_record in Ledger.open(tmp_path).audit()] == [resume, pause]
     assert ledger.control().position == 6
 
 
@@ -232,12 +232,12 @@ def test_a_damaged_record_is_named(tmp_path, damage):
 
 def test_a_payload_damaged_in_transit_is_read_again_a_bounded_number_of_times(s3_url, s3_relay):
     ledger = start(s3_url)
-    stored = ledger.put("updates/x", b"payload")
+    ref = ledger.put("updates/x", b"payload")
     s3_relay.inject("corrupt", "GET", times=READS - 1)
-    assert ledger.get(stored, 100) == b"payload"
+    assert ledger.get(ref, 100) == b"payload"
     s3_relay.inject("corrupt", "GET")
     with pytest.raises(CorruptError, match="updates/x is damaged"):
-        ledger.get(stored, 100)
+        ledger.get(ref, 100)
     assert s3_relay.count("GET", "updates/x") == 2 * READS
 
 

@@ -1,115 +1,22 @@
-"""Reading versions back, pinning, cleaning up and verifying, on a run that is built here round by round."""
+"""Reading versions back, pinning, cleaning up and verifying, on a run that is built round by round."""
 
 import os
 
 import pytest
 import torch
 
-from farflung.core import keys
-from farflung.core.control import Change
-from farflung.core.errors import CorruptError, NotFoundError
-from farflung.core.layout import TensorSpec, plan_layout
-from farflung.core.records import Bundle, Commit, Genesis, Merged, Part, Shaped
-from farflung.core.settings import Settings
-from farflung.ledger import bundles, versions
-from farflung.ledger.cleanup import Cleaner
+from farflung.ledger import versions
+from farflung.ledger.cleanup import ABSENT_VERSIONS, Cleaner
 from farflung.ledger.ledger import Ledger
-from farflung.ledger.pins import pin
-from farflung.ledger.snapshots import Spooled
+from farflung.ledger.pins import pin, require_readable
+from farflung.ledger.soundness import fetch_update
 from farflung.ledger.verify import verify
 from farflung.ledger.weights import read_weights
-from farflung.numerics import changes, merge
-from farflung.numerics.outer import OuterState
-from farflung.numerics.values import Shape, Values
-from farflung.transport.store import MissingError
-from farflung.transport.urls import open_store
-
-FROZEN = torch.arange(50, dtype=torch.bfloat16).view(5, 10)
-LAYOUT = plan_layout(
-    [
-        TensorSpec(name="weight", shape=(10, 10), dtype="float32", role="trainable"),
-        TensorSpec(name="base", shape=(5, 10), dtype="bfloat16", role="frozen"),
-        TensorSpec(name="count", shape=(), dtype="int64", role="exact buffer"),
-    ],
-    fragments=1,
-)
-SHAPE = Shape(LAYOUT, 0)
-SNAPSHOT_EVERY = 3
-
-
-class History:
-    """A run of one fragment, with the hashes and weights that each version had when it was made."""
-
-    def __init__(self, root):
-        self.ledger = ledger = Ledger.create(open_store(root), Settings(keep_versions=2, keep_saves=1))
-        self.state = OuterState.at_rest(SHAPE, Values(torch.zeros(SHAPE.numel), [torch.tensor([0])]))
-        self.weights = [torch.zeros(10, 10)]
-        self._random = torch.Generator().manual_seed(0)
-        token, tensors = ledger.runtime.token(), (Shaped(shape=(5, 10), dtype="bfloat16"),)
-        parts = []
-        for number, (piece,) in enumerate(bundles.plan_parts(tensors, part_bytes=64)):
-            payload = bundles.encode_part([FROZEN.view(-1)[piece.start : piece.stop]])
-            parts.append(Part(stored=ledger.put(keys.initial(token, f"base-{number}"), payload), pieces=(piece,)))
-        Spooled(self.state.values).upload(ledger, 0, 0, token)
-        genesis = Genesis(
-            run=ledger.manifest.run,
-            token=token,
-            time=0,
-            learner="a",
-            layout=LAYOUT,
-            hashes=(self.state.values.hash(),),
-            base=Bundle(tensors=tensors, parts=tuple(parts)),
-            fingerprints=(),
-        )
-        ledger.write_once(keys.GENESIS, genesis)
-
-    def grow(self, rounds):
-        for _ in range(rounds):
-            self._round()
-
-    def _round(self):
-        ledger, state, head = self.ledger, self.state, self.ledger.head(0)
-        version, token = head.version + 1, ledger.runtime.token()
-        change = torch.zeros(SHAPE.numel)
-        change[:100].normal_(generator=self._random)
-        payload = changes.encode(change, "int4", {0: torch.tensor([version])})
-        stored = ledger.put(keys.contribution(0, head.version, "a", token), payload)
-        merged = (Merged(learner="a", stored=stored, steps=1, tokens=1, weight=1, share=1, norm=1),)
-        norms = merge.measure(payload, SHAPE, state.values.buffers).view(1, -1)
-        update, recipe = state.step(Settings(), merged, [merge.Source(len(payload), lambda: payload, 1)], norms)
-        commit = Commit(
-            run=head.run,
-            token=token,
-            time=0,
-            fragment=0,
-            version=version,
-            hash=state.values.hash(),
-            parent=head.token,
-            outer_hash=state.outer_hash(),
-            update=ledger.put(keys.update(0, version, token), update),
-            recipe=recipe,
-            merged=merged,
-        )
-        ledger.write_once(keys.commit(0, version), commit)
-        self.weights.append(state.values.parameters[:100].view(10, 10).clone())
-        if version % SNAPSHOT_EVERY == 0:
-            Spooled.of(state).upload(ledger, 0, version, token)
-
-    def stored_keys(self, kind, version):
-        return [e.key for e in self.ledger.store.entries(keys.payloads(kind, 0)) if keys.version_of(e.key) == version]
-
-    def stored_versions(self, kind):
-        return sorted({keys.version_of(entry.key) for entry in self.ledger.store.entries(keys.payloads(kind, 0))})
-
-    def damage(self, kind, version):
-        for key in self.stored_keys(kind, version):
-            data = self.ledger.store.get(key, 1 << 20)
-            self.ledger.store.put(key, data[:-1] + bytes([data[-1] ^ 1]))
-
-    def assert_reads(self, version, checkpoint=None):
-        found = read_weights(Ledger(self.ledger.store), checkpoint)
-        expected = {"weight": self.weights[version], "base": FROZEN, "count": torch.tensor(version)}
-        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+from farflung.schema import keys
+from farflung.schema.control import AdminAction
+from farflung.schema.errors import AccessError, CorruptError, NotFoundError
+from farflung.transport.store.interface import MissingError
+from ledger.history import SHAPE, History
 
 
 @pytest.fixture
@@ -151,20 +58,50 @@ def test_a_lost_contribution_costs_the_momentum_and_not_the_weights(history, cap
     assert "the momentum misses version 4" in caplog.text
 
 
+@pytest.mark.parametrize("lost", ["contributions", "updates"])
+def test_a_checkpoint_below_the_floor_survives_the_same_losses_as_the_newest_version(history, lost):
+    pin(history.ledger, "early", "test")
+    commit = history.ledger.head(0)
+    history.grow(7)
+    assert Cleaner(history.ledger, "test").fragments([0]).floors == {0: 9}
+    history.ledger.store.delete(history.stored_keys(lost, 4))
+    assert versions.outer_at(history.ledger, commit, SHAPE).values.hash() == commit.hash
+    history.ledger.record_action(AdminAction(action="unpin", name="early"), "test")
+    with pytest.raises(MissingError):  # it may be clean-up's doing now, and a reader should go on to a newer snapshot
+        versions.outer_at(history.ledger, commit, SHAPE)
+
+
+def test_a_reader_that_is_barred_from_all_contributions_leaves_the_momentum_to_another(history, monkeypatch):
+    get, barred = history.ledger.store.get, history.stored_keys("contributions", 4)[0]
+
+    def refuse(key, limit):
+        if key.startswith(barred):
+            raise AccessError("403")
+        return get(key, limit)
+
+    monkeypatch.setattr(history.ledger.store, "get", refuse)
+    assert versions.outer_at(history.ledger, history.ledger.head(0), SHAPE).values.hash() == history.state.values.hash()
+    barred = "contributions/"
+    with pytest.raises(AccessError):
+        versions.outer_at(history.ledger, history.ledger.head(0), SHAPE)
+
+
 def test_cleaning_keeps_recent_and_pinned_versions_and_every_record(history):
     pin(history.ledger, "early", "test")
     history.grow(7)
     assert pin(history.ledger, "early", "test").checkpoint("early").versions == (4,)
     assert Cleaner(history.ledger, "test").fragments([0]).floors == {0: 9}
     assert history.stored_versions("snapshots") == [3, 9]
-    assert history.stored_versions("updates") == history.stored_versions("contributions") == [4, 10, 11]
+    assert history.stored_versions("updates") == [4, 10, 11]
+    assert history.stored_versions("contributions") == list(range(1, 12))  # these may have merged late
     history.assert_reads(11)
     history.assert_reads(4, "early")
     report = verify(history.ledger)
     assert (report.commits, report.problems) == (11, [])
-    history.ledger.amend(Change(action="unpin", name="early"), "test")
+    history.ledger.record_action(AdminAction(action="unpin", name="early"), "test")
     Cleaner(history.ledger, "test").fragments([0])
     assert history.stored_versions("snapshots") == [9]
+    assert history.stored_versions("contributions") == list(range(2, 12))
     with pytest.raises(NotFoundError, match="no checkpoint is named 'early'"):
         read_weights(history.ledger, "early")
 
@@ -188,7 +125,7 @@ def test_a_reader_that_clean_up_overtakes_gets_a_newer_version(history, monkeypa
 
 
 def test_a_checkpoint_that_clean_up_overtakes_is_taken_again(history, monkeypatch):
-    overtake(history, monkeypatch, "amend")
+    overtake(history, monkeypatch, "record_action")
     assert pin(history.ledger, "name", "test").checkpoint("name").versions == (8,)
     history.assert_reads(8, "name")
 
@@ -196,21 +133,48 @@ def test_a_checkpoint_that_clean_up_overtakes_is_taken_again(history, monkeypatc
 def test_a_recorded_rollback_is_what_readers_get(history):
     pin(history.ledger, "good", "test")
     history.grow(2)
-    history.ledger.amend(Change(action="rollback", name="good"), "test")
+    history.ledger.record_action(AdminAction(action="rollback", name="good"), "test")
     history.assert_reads(4)
 
 
-def test_strays_go_and_live_or_recent_saves_stay(history, tmp_path):
-    store, loser = history.ledger.store, keys.initial("0" * 16, "base-0")
-    saves = [keys.save(name, 1, 1, "state") for name in ("live", "old", "recent")]
-    for modified, key in enumerate([loser, *saves]):
-        store.put(key, b"x")
+def test_strays_go_and_the_store_alone_says_whose_saves_may(history, tmp_path):
+    ledger, loser = history.ledger, keys.initial("0" * 16, "base-0")
+    names = ("heard", "paused", "a", "old", "recent", "saving")
+    saves = {name: keys.saves(name) + "00000001-0000000001.state" for name in names}
+    for modified, key in enumerate([loser, *saves.values()]):
+        ledger.store.put(key, b"x")
         os.utime(tmp_path / key, (modified, modified))
-    Cleaner(history.ledger, "test").strays(live=None)
-    assert [store.exists(key) for key in (loser, *saves)] == [False, True, True, True]
-    Cleaner(history.ledger, "test").strays(live=["live"])
-    assert [store.exists(key) for key in saves] == [True, False, True]
-    history.assert_reads(4)
+    ledger.record_action(AdminAction(action="pause", name="paused"), "test")
+    Cleaner(ledger, "test").strays()
+    assert not ledger.store.exists(loser) and all(map(ledger.store.exists, saves.values()))
+    history.grow(ABSENT_VERSIONS)
+    ledger.store.put(saves["saving"], b"x")
+    Cleaner(ledger, "test").strays(live=["heard"])
+    assert [name for name in names if not ledger.store.exists(saves[name])] == ["old"]
+    history.assert_reads(4 + ABSENT_VERSIONS)
+
+
+def test_a_checkpoint_rests_on_a_snapshot_that_can_be_read(history):
+    history.damage("snapshots", 3)
+    assert pin(history.ledger, "good", "test").checkpoints["good"].snapshots == (0,)
+    history.grow(12)
+    Cleaner(history.ledger, "test").fragments([0])
+    assert torch.equal(read_weights(history.ledger, "good")["weight"], history.weights[4])
+
+
+def test_what_cannot_be_read_is_neither_pinned_nor_rolled_back_to(history):
+    pin(history.ledger, "early", "test")
+    history.damage("updates", 4)
+    with pytest.raises(CorruptError, match="damaged, so it is not pinned"):
+        pin(history.ledger, "late", "test")
+    with pytest.raises(CorruptError, match="checkpoint early is damaged"):
+        require_readable(history.ledger, "early")
+
+
+def test_a_lost_update_is_merged_again_from_its_contributions(history):
+    history.damage("updates", 4)
+    state = versions.outer_at(history.ledger, history.ledger.head(0), SHAPE)
+    assert (state.values.hash(), state.outer_hash()) == (history.state.values.hash(), history.state.outer_hash())
 
 
 @pytest.mark.parametrize("kind", keys.PAYLOAD_KINDS)
@@ -222,8 +186,8 @@ def test_verify_names_a_damaged_payload(history, kind):
 
 def test_verify_sees_past_a_gap_in_a_chain(history):
     for name in "abc":
-        history.ledger.amend(Change(action="pause", name=name), "test")
-    gone = [keys.amendment(1), keys.commit(0, 1)]
+        history.ledger.record_action(AdminAction(action="pause", name=name), "test")
+    gone = [keys.admin_record(1), keys.commit(0, 1)]
     history.ledger.store.delete(gone)
     problems = verify(Ledger(history.ledger.store)).problems
     assert [key in problem for key, problem in zip(gone, problems, strict=True)] == [True, True]
@@ -232,4 +196,4 @@ def test_verify_sees_past_a_gap_in_a_chain(history):
 def test_a_rollback_whose_snapshot_was_cleaned_up_counts_as_missing_so_that_readers_move_on(history):
     rollback = history.ledger.head(0).model_copy(update={"update": None, "rollback": "name"})
     with pytest.raises(MissingError, match="snapshots/"):
-        versions.fetch_update(history.ledger, rollback, SHAPE)
+        fetch_update(history.ledger, rollback)

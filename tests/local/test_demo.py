@@ -3,11 +3,13 @@ import re
 from pathlib import Path
 
 import psutil
+import pytest
 from safetensors.torch import load_file
 
 from cli.command import answer, farflung, refusal, running, without_redis_server
 from farflung.ledger.ledger import Ledger
-from farflung_services.admin.history import history
+from farflung_services.status.history import history
+from farflung_services.status.past import Past
 
 
 def test_the_demo_needs_no_server_and_learns(tmp_path):
@@ -24,8 +26,11 @@ def test_the_demo_needs_no_server_and_learns(tmp_path):
     commits = list(history(Ledger.open(result["store"])))
     assert result["rounds"] == len(commits)
     assert len({entry.learner for commit in commits for entry in commit.merged}) == 3
-    assert result["bytes_up"] >= sum(entry.stored.size for commit in commits for entry in commit.merged)
+    assert result["bytes_up"] >= sum(entry.ref.size for commit in commits for entry in commit.merged)
     assert result["bytes_down"] >= sum(commit.update.size for commit in commits)
+    curves = Past(Ledger.open(result["store"])).curves()
+    assert curves["held_out_loss", "evaluator"][-1, 2] == pytest.approx(result["final_loss"], rel=1e-4)
+    assert {source for name, source in curves if name == "loss"} == {"run", "oslo", "lagos", "lima"}
     assert "embedding.weight" in load_file(result["export"])
 
 

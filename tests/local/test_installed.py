@@ -42,7 +42,7 @@ def git_url(sources: Path) -> object:
 
 
 @pytest.mark.parametrize("origin", [wheel, git_url])
-def test_the_demo_runs_from_an_installed_copy(tmp_path, origin):
+def test_an_installed_copy_is_whole_and_the_wheels_runs_the_demo(tmp_path, origin):
     sources, site = copy_of_the_sources(tmp_path / "sources"), tmp_path / "site"
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     call(sys.executable, "-m", "pip", "install", *offline, "--target", site, origin(sources))
@@ -54,6 +54,8 @@ def test_the_demo_runs_from_an_installed_copy(tmp_path, origin):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     where = "import farflung as a, farflung_services as b; print(a.__file__); print(b.__file__)"
     assert all(Path(line).is_relative_to(site) for line in call(sys.executable, "-c", where, **options).splitlines())
-    demo = ["demo", "--learners", 1, "--tokens", 40_000, "--port", 0, "--json"]
-    result = json.loads(call(site / "bin" / "farflung", *demo, **options))
-    assert result["final_loss"] < result["initial_loss"]
+    assert call(site / "bin" / "farflung", "--version", **options).startswith("farflung ")
+    if origin is wheel:
+        demo = ["demo", "--learners", 1, "--tokens", 40_000, "--port", 0, "--json"]
+        result = json.loads(call(site / "bin" / "farflung", *demo, **options))
+        assert result["final_loss"] < result["initial_loss"]

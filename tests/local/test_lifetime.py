@@ -40,9 +40,10 @@ def test_up_leaves_no_process_behind(tmp_path, number):
         end(up, number, at_least=2)
 
 
-def test_up_prints_variables_that_work_and_takes_up_its_run_again(tmp_path, monkeypatch):
+def test_up_prints_variables_that_work_takes_up_its_run_again_and_outlives_its_children(tmp_path, monkeypatch):
     with running(tmp_path, "first", "up", "--port", 0, "--set", "quorum=2") as up:
         up.wait_for("Ctrl-C stops")
+        first_token = up.wait_for(r"#token=(\w+)").group(1)
     with running(tmp_path, "second", "up", "--port", 0) as up:
         up.wait_for("Ctrl-C stops")
         variables = dict(re.findall(r"^export (\w+)=(.+)$", up.stdout.read_text(), re.MULTILINE))
@@ -50,8 +51,18 @@ def test_up_prints_variables_that_work_and_takes_up_its_run_again(tmp_path, monk
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         url = up.wait_for(r"Dashboard: (\S+)/#").group(1)
-        headers = {"Authorization": f"Bearer {variables['FARFLUNG_ADMIN_TOKEN']}"}
+        headers = {"Authorization": f"Bearer {first_token}"}
+        assert variables["FARFLUNG_ADMIN_TOKEN"] == first_token
         with httpx.Client(headers=headers, trust_env=False, timeout=60) as api:
-            wait_until(lambda: api.get(f"{url}/v1/status").json()["synchronizers"], "the synchronizer")
+
+            def synchronizers() -> set[str]:
+                return {one["name"] for one in api.get(f"{url}/v1/status").json()["synchronizers"]}
+
+            first = wait_until(synchronizers, "the synchronizer")
+            for child in psutil.Process(up.process.pid).children():
+                child.kill()
+            for name in ("bus", "sync"):
+                up.wait_for(f"{name} was killed by signal 9, and is started again")
+            wait_until(lambda: synchronizers() - first, "a new synchronizer, on a new bus")
         status = answer("status")
         assert (status["quorum"], status["bus"]) == (2, "ok")

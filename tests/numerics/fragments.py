@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from farflung.core.layout import TensorSpec, plan_layout
-from farflung.core.records import Merged, Recipe, Stored
-from farflung.core.settings import Settings
 from farflung.numerics import merge
 from farflung.numerics.outer import OuterState
-from farflung.numerics.values import Shape, Values, dtype_name
+from farflung.numerics.values import FragmentShape, FragmentValues, dtype_name
+from farflung.schema.layout import TensorSpec, plan_layout
+from farflung.schema.records import Merged, OuterStep, PayloadRef
+from farflung.schema.settings import Settings
 
 PLAIN_MEAN = Settings(merge="mean", outer_lr=1, outer_momentum=0, download_codec="fp32")
 
 
-def shape_of(*sizes: int, embeddings: Sequence[int] = (), buffers: Sequence[Tensor] = ()) -> Shape:
+def shape_of(*sizes: int, embeddings: Sequence[int] = (), buffers: Sequence[Tensor] = ()) -> FragmentShape:
     specs = [
         TensorSpec(name=f"w{n}", shape=(size,), dtype="float32", role="trainable", embedding=n in embeddings)
         for n, size in enumerate(sizes)
@@ -24,12 +24,12 @@ def shape_of(*sizes: int, embeddings: Sequence[int] = (), buffers: Sequence[Tens
     for n, buffer in enumerate(buffers):
         role = "floating buffer" if buffer.is_floating_point() else "exact buffer"
         specs.append(TensorSpec(name=f"b{n}", shape=tuple(buffer.shape), dtype=dtype_name(buffer.dtype), role=role))
-    return Shape(plan_layout(specs, 1), 0)
+    return FragmentShape(plan_layout(specs, 1), 0)
 
 
-def state_of(parameters: Tensor, buffers: Sequence[Tensor] = (), shape: Shape | None = None) -> OuterState:
+def state_of(parameters: Tensor, buffers: Sequence[Tensor] = (), shape: FragmentShape | None = None) -> OuterState:
     shape = shape or shape_of(len(parameters), buffers=buffers)
-    return OuterState.at_rest(shape, Values(parameters.clone(), [buffer.clone() for buffer in buffers]))
+    return OuterState.at_rest(shape, FragmentValues(parameters.clone(), [buffer.clone() for buffer in buffers]))
 
 
 def noise(numel: int, seed: int = 0) -> Tensor:
@@ -39,7 +39,7 @@ def noise(numel: int, seed: int = 0) -> Tensor:
 @dataclass
 class Step:
     update: bytes
-    recipe: Recipe
+    outer_step: OuterStep
     sources: list[merge.Source]
 
 
@@ -52,9 +52,9 @@ def take_step(
     base: int = 1,
 ) -> Step:
     shares, clips = shares or [1 / len(payloads)] * len(payloads), clips or [1.0] * len(payloads)
-    stored = Stored(key="", hash="", size=0)
+    ref = PayloadRef(key="", hash="", size=0)
     merged = [
-        Merged(learner=f"l{n}", stored=stored, steps=1, tokens=1, weight=1, share=share, norm=1, clip=clip)
+        Merged(learner=f"l{n}", ref=ref, steps=1, tokens=1, weight=1, share=share, norm=1, clip=clip)
         for n, (share, clip) in enumerate(zip(shares, clips, strict=True))
     ]
     sources = [merge.Source(len(p), lambda p=p: p, share) for p, share in zip(payloads, shares, strict=True)]

@@ -5,22 +5,23 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farflung.core.layout import BLOCK
-from farflung.numerics.changes import apply, encode
 from farflung.numerics.codecs import CHUNK, CODECS, TINY
+from farflung.numerics.deltas import apply, encode
 from farflung.numerics.merge import measure
-from farflung.numerics.values import Values
+from farflung.numerics.values import FragmentValues
+from farflung.schema.layout import BLOCK
 from numerics.fragments import noise, shape_of
 
 pytestmark = pytest.mark.parametrize("codec", CODECS)
 
 WORST = {"fp32": 0, "bf16": 2**-8, "int8": 0.504 / 127, "int4": 0.504 / 7, "int2": 1}
+WORST |= {"dz2.2": 0.5, "dz0.9": 1.4}
 """The largest error, relative to the largest value of its block."""
 LARGEST = 2.0**56
 
 
 def decoded(payload, numel):
-    values = Values(torch.zeros(numel), [])
+    values = FragmentValues(torch.zeros(numel), [])
     apply(payload, shape_of(numel), values)
     return values.parameters
 
@@ -52,6 +53,7 @@ def test_chunk_boundaries_change_nothing(codec, numel):
 def test_size_and_precision_on_gaussian_values(codec):
     most_bits, most_error = {
         "fp32": (32.01, 0), "bf16": (16, 0.002), "int8": (8.1, 0.007), "int4": (3.8, 0.11), "int2": (1.8, 0.46),
+        "dz2.2": (2.25, 0.29), "dz0.9": (1.0, 0.72),
     }[codec]  # fmt: skip
     error = noise(CHUNK)
     assert 8 * len(encode(error, codec)) / CHUNK <= most_bits
@@ -70,14 +72,14 @@ def test_with_error_feedback_the_sum_sent_follows_the_true_sum(codec):
         part, error = round_trip(change + error, codec)
         total, sent = total + change, sent + part
     torch.testing.assert_close(sent + error, total, atol=1e-3, rtol=0)
-    assert error.norm() < change.norm()
+    assert error.norm() < (2 if CODECS[codec].feedback < 1 else 1) * change.norm()
 
 
 def test_denormals_are_held_back_by_the_integer_codecs_and_never_lost(codec):
     change = noise(128) * 1e-40
     sent, error = round_trip(change, codec)
     assert torch.equal(sent + error, change)
-    assert sent.any() != codec.startswith("int")
+    assert sent.any() != codec.startswith(("int", "dz"))
 
 
 def test_values_too_large_to_square_are_caught_by_the_measure(codec):

@@ -6,13 +6,13 @@ import struct
 import pytest
 import torch
 
-from farflung.core.layout import BLOCK, TensorSpec, plan_layout
-from farflung.core.records import Recipe
-from farflung.numerics import changes, kernels
+from farflung.numerics import deltas, kernels
 from farflung.numerics.codecs import CODECS
 from farflung.numerics.merge import Source
 from farflung.numerics.outer import OuterState
-from farflung.numerics.values import Shape, Values
+from farflung.numerics.values import FragmentShape, FragmentValues
+from farflung.schema.layout import BLOCK, TensorSpec, plan_layout
+from farflung.schema.records import OuterStep
 
 INT4 = CODECS["int4"]
 INTEGERS = pytest.mark.parametrize("name", ["int8", "int4", "int2"])
@@ -116,16 +116,16 @@ def test_nothing_of_another_size_reaches_a_kernel():
 
 def test_outer_steps(monkeypatch):
     spec = TensorSpec(name="w", shape=(77 * BLOCK,), dtype="float32", role="trainable")
-    shape = Shape(plan_layout([spec], 1), 0)
-    payloads = [changes.encode(wild_values(77, seed), "int4") for seed in range(4)]
-    recipe = Recipe(
+    shape = FragmentShape(plan_layout([spec], 1), 0)
+    payloads = [deltas.encode(wild_values(77, seed), "int4") for seed in range(4)]
+    outer_step = OuterStep(
         outer_lr=0.7, outer_momentum=0.9, coefficients=struct.pack("3f", 0.3, 0.1, 0.7), gains=struct.pack("f", 1.1)
     )
 
     def work():
-        state = OuterState.at_rest(shape, Values(wild_values(77, 9), []))
+        state = OuterState.at_rest(shape, FragmentValues(wild_values(77, 9), []))
         for _ in range(3):
-            state.replay(recipe, [Source(0, lambda data=data: data, 1) for data in payloads[1:]], payloads[0])
-        return [state.values.parameters, state.momentum, state.residual]
+            state.replay(outer_step, [Source(0, lambda data=data: data, 1) for data in payloads[1:]], payloads[0])
+        return [state.values.parameters, *state.outer_tensors()]
 
     assert_same_bits(*both_ways(monkeypatch, work))

@@ -6,12 +6,13 @@ import psutil
 import pytest
 import torch
 
-from farflung.core.layout import BLOCK
-from farflung.numerics.changes import chunks, new_scratch
 from farflung.numerics.codecs import CHUNK
+from farflung.numerics.deltas import chunks, new_scratch
 from farflung.numerics.feedback import Feedback
 from farflung.numerics.memory import zeros
-from farflung.numerics.tapes import Spool, Tape
+from farflung.numerics.spool import Spool
+from farflung.schema.frames import DecodedFrames
+from farflung.schema.layout import BLOCK
 from numerics.fragments import noise
 
 
@@ -35,8 +36,8 @@ def test_feedback_comes_back_to_within_a_hundredth():
 def test_spooled_tapes_come_back_in_any_order_from_few_files_that_close_after_them():
     process = psutil.Process()
     before, spool = process.num_fds(), Spool()
-    tapes = [Tape({"n": n}, [os.urandom(n * 100), b"", os.urandom(7)]) for n in range(100)]
-    reads = [spool.keep(tape) for tape in tapes]
+    tapes = [DecodedFrames({"n": n}, [os.urandom(n * 100), b"", os.urandom(7)]) for n in range(100)]
+    reads = [spool.keep(frames) for frames in tapes]
     assert [read() for read in reads[::-1]] == tapes[::-1]
     assert process.num_fds() <= before + 4
     del reads, spool

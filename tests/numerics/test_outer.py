@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from farflung.core.errors import CorruptError
-from farflung.core.settings import Settings
-from farflung.numerics.changes import apply, encode
 from farflung.numerics.codecs import CHUNK, CODECS
+from farflung.numerics.deltas import apply, encode
 from farflung.numerics.merge import measure
+from farflung.schema.errors import CorruptError
+from farflung.schema.settings import Settings
 from numerics.fragments import PLAIN_MEAN, noise, shape_of, state_of, take_step
 
 PLAIN_RDA = PLAIN_MEAN.model_copy(update={"merge": "rda"})
@@ -57,10 +57,10 @@ def test_the_rates_that_auto_chose_are_recorded_and_replay_exactly():
     for base in range(6):
         payloads = [encode(noise(256, 2 * base + number), "int4") for number in (1, 2)]
         step = take_step(state, Settings(sync_every=500), payloads, base=base)
-        replica.replay(step.recipe, step.sources, step.update)
-        explicit = Settings(outer_lr=step.recipe.outer_lr, outer_momentum=step.recipe.outer_momentum)
+        replica.replay(step.outer_step, step.sources, step.update)
+        explicit = Settings(outer_lr=step.outer_step.outer_lr, outer_momentum=step.outer_step.outer_momentum)
         assert take_step(reference, explicit, payloads).update == step.update
-        momenta.append(step.recipe.outer_momentum)
+        momenta.append(step.outer_step.outer_momentum)
     assert (replica.values.hash(), replica.outer_hash()) == (state.values.hash(), state.outer_hash())
     assert momenta == pytest.approx([0, 0.1875, 0.375, 0.5625, 0.75, 0.75])
 
@@ -128,7 +128,7 @@ def test_a_replica_and_a_replay_on_other_threads_are_the_same_to_the_bit(codec):
             torch.set_num_threads(1)
             step = take_step(live, Settings(download_codec=codec), sent, [0.5, 0.3, 0.2])
             torch.set_num_threads(2)
-            replayed.replay(step.recipe, step.sources, step.update)
+            replayed.replay(step.outer_step, step.sources, step.update)
             apply(step.update, shape, replica.values)
             assert live.values.hash() == replayed.values.hash() == replica.values.hash()
             assert live.outer_hash() == replayed.outer_hash()
@@ -150,7 +150,7 @@ def test_a_replay_with_the_wrong_contributions_changes_nothing():
     step = take_step(state_of(noise(64)), Settings(), [encode(noise(64, 1), "int4")])
     state = state_of(noise(64))
     with pytest.raises(CorruptError, match="coefficients"):
-        state.replay(step.recipe, step.sources * 2, step.update)
+        state.replay(step.outer_step, step.sources * 2, step.update)
     assert torch.equal(state.values.parameters, noise(64))
 
 

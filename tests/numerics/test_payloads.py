@@ -9,11 +9,13 @@ import pytest
 import torch
 import zstandard
 
-from farflung.core.errors import CorruptError, NewerFormatError
-from farflung.numerics.changes import encode
 from farflung.numerics.codecs import CODECS
-from farflung.numerics.frames import MAGIC, RAW_FRAME_BYTES, Reader, Writer, size_limit
+from farflung.numerics.deltas import encode
 from farflung.numerics.merge import measure
+from farflung.numerics.tensor_frames import read_tensor, write_tensor
+from farflung.schema.errors import CorruptError, NewerFormatError
+from farflung.schema.frames import MAGIC, RAW_FRAME_BYTES, Reader, Writer, size_limit
+from farflung.schema.wire import FORMAT
 from numerics.fragments import noise, shape_of
 
 BUFFERS = [torch.ones(40), torch.zeros(3, dtype=torch.bool)]
@@ -33,19 +35,19 @@ def framed(header, *frames):
 @pytest.mark.parametrize("numel", [0, 1, RAW_FRAME_BYTES + 1])
 def test_tensors_come_back_exactly_and_within_the_size_limit(dtype, numel):
     tensor, file = (noise(numel).abs() * 50).to(dtype), io.BytesIO()
-    Writer(file, "tensors").tensor(tensor)
+    write_tensor(Writer(file, "tensors"), tensor)
     assert file.tell() <= size_limit(tensor.nbytes, 1)
     reader = Reader(io.BytesIO(file.getvalue()), "tensors")
-    assert torch.equal(reader.tensor(torch.empty_like(tensor)), tensor)
+    assert torch.equal(read_tensor(reader, torch.empty_like(tensor)), tensor)
     reader.end()
 
 
 @pytest.mark.parametrize("tensor", [torch.tensor(3.0), torch.arange(8.0)[::2], torch.ones(1).expand(4)])
 def test_scalar_and_strided_tensors_survive(tensor):
     file = io.BytesIO()
-    Writer(file, "tensors").tensor(tensor)
+    write_tensor(Writer(file, "tensors"), tensor)
     strided = torch.zeros(*tensor.shape, 2)[..., 0]
-    Reader(io.BytesIO(file.getvalue()), "tensors").tensor(strided)
+    read_tensor(Reader(io.BytesIO(file.getvalue()), "tensors"), strided)
     assert torch.equal(strided, tensor)
 
 
@@ -82,7 +84,7 @@ def test_a_header_of_the_wrong_type_is_refused(key, value):
 def test_a_later_format_asks_for_an_upgrade():
     assert measure(framed(HEADER, bytes(1024)), SHAPE, BUFFERS).tolist() == [0]
     with pytest.raises(NewerFormatError, match="upgrade"):
-        measure(framed(HEADER | {"format": 2}, bytes(1024)), SHAPE, BUFFERS)
+        measure(framed(HEADER | {"format": FORMAT + 1}, bytes(1024)), SHAPE, BUFFERS)
 
 
 @pytest.mark.parametrize("declares_size", [True, False])

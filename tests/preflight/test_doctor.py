@@ -1,13 +1,14 @@
 """`farflung doctor` against real servers, sound and broken."""
 
 import json
+import secrets
 
 import pytest
 from typer.testing import CliRunner
 
 from deploy.roles import guarded_redis, store_user
-from farflung.core.settings import Settings
 from farflung.ledger.ledger import Ledger
+from farflung.schema.settings import Settings
 from farflung.transport.urls import open_store
 from farflung_services.cli.main import app
 from farflung_services.preflight.findings import tls
@@ -41,7 +42,7 @@ def test_a_sound_site_passes_and_is_left_as_it_was(s3_url, own_redis_server, rol
     run = Ledger.create(store, Settings()).manifest.run
     before = store.entries("")
     checks = examine(s3_url, own_redis_server.url, "--role", role)
-    assert not failed(checks) and len(checks) == 13
+    assert not failed(checks) and len(checks) == 14
     assert checks["run"]["detail"] == run
     assert min(checks["bandwidth"]["figures"][way] for way in ("up_mbps", "down_mbps")) > 0
     assert store.entries("") == before
@@ -98,18 +99,63 @@ def test_a_learner_with_too_much_power_is_warned(s3_url, redis_url):
     assert checks["store permissions"]["verdict"] == checks["Redis permissions"]["verdict"] == "warning"
 
 
+@pytest.mark.server
 def test_a_redis_that_evicts_or_is_a_replica(tmp_path):
-    options = ("--maxmemory-policy", "allkeys-lru", "--replicaof", HOST, str(free_port()))
+    options = ("--maxmemory-policy", "allkeys-lru", "--maxmemory", "100mb", "--replicaof", HOST, str(free_port()))
     with installed(lambda: RedisServer(*options)) as server:
-        remedies = failed(examine(tmp_path, server.url))
-    assert "noeviction" in remedies["Redis eviction"] and "primary" in remedies["Redis role"]
+        checks = examine(tmp_path, server.url)
+    assert checks["Redis eviction"]["verdict"] == "warning" and "noeviction" in checks["Redis eviction"]["remedy"]
+    assert "primary" in failed(checks)["Redis role"]
+
+
+@pytest.mark.parametrize(("policy", "limit"), [("volatile-lru", "100mb"), ("allkeys-lru", "0")])
+def test_an_eviction_policy_that_cannot_touch_a_run_passes(tmp_path, own_redis_server, policy, limit):
+    own_redis_server.client().config_set("maxmemory-policy", policy, "maxmemory", limit)
+    finding = examine(tmp_path, own_redis_server.url)["Redis eviction"]
+    assert finding["verdict"] == "ok" and policy in finding["detail"]
+
+
+def test_a_versioned_bucket_is_a_warning_until_old_versions_expire(minio_server, s3_url, redis_url, monkeypatch):
+    owner, bucket = minio_server.client(), f"versioned-{secrets.token_hex(4)}"
+    owner.create_bucket(Bucket=bucket)
+    owner.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    url = f"s3://{bucket}/runs/first"
+    users = {role: store_user(minio_server, url, role) for role in ("learner", "service")}
+
+    def versioning(user="service", role="service"):
+        for name, value in users[user].items():
+            monkeypatch.setenv(name, value)
+        return examine(url, redis_url, "--role", role)["store versioning"]
+
+    def expire(prefix):
+        expiry = {"NoncurrentVersionExpiration": {"NoncurrentDays": 1}}
+        rule = {"ID": "old", "Status": "Enabled", "Filter": {"Prefix": prefix}} | expiry
+        owner.put_bucket_lifecycle_configuration(Bucket=bucket, LifecycleConfiguration={"Rules": [rule]})
+
+    found = versioning()
+    assert found["verdict"] == "warning" and "NoncurrentVersionExpiration" in found["remedy"]
+    found = versioning("learner", "learner")
+    assert found["verdict"] == "ok" and "not checked" in found["detail"]
+    found = versioning("learner", "service")
+    assert found["verdict"] == "warning" and "s3:GetBucketVersioning" in found["remedy"]
+    expire("runs/second/")
+    assert versioning()["verdict"] == "warning"
+    expire("runs/")
+    assert versioning()["verdict"] == "ok"
+
+
+def test_a_store_that_has_no_versioning(s3_relay, s3_url, redis_url):
+    s3_relay.inject(501, "GET", "?versioning")
+    assert examine(s3_url, redis_url, "--role", "service")["store versioning"]["verdict"] == "ok"
+    assert s3_relay.count("GET", "?versioning") == 1
 
 
 @pytest.mark.parametrize(
     ("info", "verdicts"),
     [
         ({"redis_version": "6.2.14", "maxmemory_policy": "noeviction"}, ["failed", "ok"]),
-        ({"redis_version": "10.0.0", "maxmemory_policy": "volatile-lru"}, ["ok", "failed"]),
+        ({"redis_version": "10.0.0", "maxmemory_policy": "volatile-lru"}, ["ok", "ok"]),
+        ({"redis_version": "7.1.0", "maxmemory_policy": "allkeys-lfu"}, ["ok", "warning"]),
         ({"valkey_version": "8.1.0", "maxmemory_policy": "noeviction", "cluster_enabled": 1}, ["ok", "ok", "failed"]),
         ({}, ["warning", "warning"]),
     ],
@@ -118,6 +164,7 @@ def test_other_servers_by_what_they_say(info, verdicts):
     assert [finding.verdict for finding in judge_server(info)] == verdicts
 
 
+@pytest.mark.server
 def test_tls_before_and_after_the_authority_is_given(tmp_path, monkeypatch):
     authority = Authority(tmp_path)
     with installed(lambda: TlsMinio(authority)) as minio, installed(lambda: TlsRedis(authority)) as redis:

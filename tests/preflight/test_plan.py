@@ -10,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from farflung.core.errors import UsageError
-from farflung.core.settings import Settings, parse_assignments, parse_settings
-from farflung.numerics.changes import ChangeWriter, chunks, new_scratch
+from farflung.numerics.deltas import DeltaWriter, chunks, new_scratch
+from farflung.schema.choices import CODEC_CHOICES
+from farflung.schema.errors import UsageError
+from farflung.schema.parsing import parse_assignments
+from farflung.schema.settings import Settings, parse_settings
 from farflung_services.cli.main import app
-from farflung_services.preflight.plan import WIRE_BITS, Job, make_plan, parse_count
+from farflung_services.preflight.job import Job, parse_count
+from farflung_services.preflight.plan import make_plan
 
 JOB = Job(parameters=10**9, step_s=1.0, learners=4, link_mbps=100)
 FLAGS = ["plan", "--parameters", "1B", "--step-s", "1", "--learners", "4", "--link-mbps", "100"]
@@ -24,10 +27,10 @@ def run(*flags):
     return CliRunner().invoke(app, [*FLAGS, *flags], catch_exceptions=False).stdout
 
 
-@pytest.mark.parametrize("codec", WIRE_BITS)
+@pytest.mark.parametrize("codec", CODEC_CHOICES)
 def test_its_sizes_are_those_of_the_real_codecs(codec):
     values = torch.randn(1 << 19, generator=torch.Generator().manual_seed(0)) * 1e-3
-    writer = ChangeWriter(codec, len(values), {}, new_scratch(len(values)))
+    writer = DeltaWriter(codec, len(values), {}, new_scratch(len(values)))
     for span in chunks(len(values)):
         writer.chunk(values[span])
     predicted = make_plan(replace(JOB, parameters=len(values)), Settings(upload_codec=codec, fragments=1))
@@ -36,11 +39,14 @@ def test_its_sizes_are_those_of_the_real_codecs(codec):
 
 jobs = st.builds(
     Job,
-    parameters=st.integers(1, 10**12),
+    parameters=st.integers(1, 10**11),
     step_s=st.floats(0.01, 60),
     learners=st.integers(1, 1000),
     link_mbps=st.floats(1, 1e5),
     rtt_ms=st.floats(0, 1000),
+    ranks=st.integers(8, 64),
+    nodes=st.integers(1, 8),
+    sync_cores=st.integers(1, 64),
 )
 
 
@@ -55,10 +61,28 @@ def test_its_choice_hides_the_communication_and_one_step_less_does_not(job):
 
 def test_a_days_traffic_and_cost_by_hand():
     found = json.loads(run("--set", "sync_every=864", "--json"))
-    download = 100 * 4 * 1e9 * 3.65 / 8  # intervals a day, learners, parameters, bytes each
-    assert found["bytes_down_per_day"] == found["bytes_up_per_day"] == download
+    download = 100 * 4 * 1e9 * 2.2 / 8  # intervals a day, learners, parameters, bytes each
+    assert found["bytes_down_per_day"] == found["bytes_up_per_day"] == round(download)
     assert found["egress_usd_per_day"] == pytest.approx(download / 1e9 * 0.09)
     assert 12e9 < found["synchronizer_memory_bytes"] < 13e9 and 5e9 < found["learner_memory_bytes"] < 6e9
+
+
+def test_it_offers_each_codec_with_its_price_and_its_loss():
+    found = json.loads(run("--set", "sync_every=864", "--json"))
+    prices = {offer["codec"]: offer["egress_usd_per_day"] for offer in found["codecs"]}
+    assert prices == pytest.approx({"int4": 36 * 3.65 / 8, "dz2.2": 36 * 2.2 / 8, "dz0.9": 36 * 0.95 / 8})
+    assert prices["dz2.2"] == found["egress_usd_per_day"]
+    losses = [offer["loss_percent"] for offer in found["codecs"]]
+    assert losses[0] == 0 < losses[1] < losses[2]
+
+
+def test_saves_in_bf16_are_half_the_size_and_checkpoints_take_room():
+    usual, exact, unpinned = (
+        make_plan(JOB, Settings(**given))
+        for given in ({}, {"save_precision": "exact"}, {"checkpoint_every_tokens": None})
+    )
+    assert exact.bytes_saved_per_day == pytest.approx(2 * usual.bytes_saved_per_day)
+    assert usual.bucket_bytes - unpinned.bucket_bytes == pytest.approx(8 * (12 + 24 * 5 * 2.2 / 8) * 1e9)
 
 
 def test_a_slower_link_or_a_wider_codec_needs_a_longer_interval():
@@ -82,6 +106,72 @@ def test_it_ends_with_a_command_that_creates_the_planned_run():
     assert settings.warm_up_rounds == Settings().warm_up_rounds
 
 
+def test_ranks_share_the_memory_and_nodes_the_transfers():
+    settings = Settings(fragments=16, sync_every=1000)
+    one, ranks, nodes, capped = (
+        make_plan(replace(JOB, **shape), settings)
+        for shape in ({}, {"ranks": 8}, {"ranks": 8, "nodes": 4}, {"ranks": 8, "nodes": 4, "site_mbps": 100})
+    )
+    assert ranks.rank_memory_bytes == pytest.approx(45e6 + (5e9 + 9e9 / 16) / 8 + 4e9 / 16)  # one fragment at a join
+    assert ranks.node_memory_bytes == ranks.learner_memory_bytes == pytest.approx(4 * nodes.node_memory_bytes)
+    assert ranks.stages_s["encode"] < one.stages_s["encode"] / 2
+    assert nodes.stages_s["upload"] == one.stages_s["upload"]
+    assert nodes.join_s == pytest.approx(ranks.join_s / 4, rel=0.06) and capped.join_s == ranks.join_s
+
+
+def test_a_synchronizers_cores_shorten_the_merge():
+    small, large = (make_plan(replace(JOB, sync_cores=cores), Settings(fragments=16)) for cores in (1, 16))
+    assert large.stages_s["merge"] < small.stages_s["merge"] / 2
+
+
+def test_it_says_why_a_faster_link_does_not_help():
+    assert "set by a node's link" in run()
+    for mbps in ("10000", "100000"):
+        assert "set by the TCP window of 3 connections over 100 ms" in run("--link-mbps", mbps)
+
+
+def test_a_whole_run_by_hand():
+    flags = "--tokens 400M --tokens-per-step 1k --learner-usd-per-hour 36 --upload-usd-per-gb 0.1 --restarts-per-day 2"
+    found = json.loads(run(*flags.split(), "--set", "sync_every=1000", "--set", "save_every=0", "--json"))
+    whole, exchanged_gb = found["run"], 100 * 4 * 2.2 / 8
+    assert whole["rounds"] == 100
+    assert whole["duration_s"] == pytest.approx(100_000 + 2 * 4e9 / (0.95 * 100e6 / 8), rel=0.001)
+    days = whole["duration_s"] / 86_400
+    assert whole["usd"] == pytest.approx(
+        {
+            "learners": 4 * 36 * 24 * days,
+            "synchronizers": 0,
+            "downloads": 0.09 * exchanged_gb,
+            "uploads": 0.1 * (4 + exchanged_gb),
+            "joins": 0.09 * (3 * 4 + 2 * days * (4 + 48 * 2.2 / 8)),
+            "storage": 0.023 * found["bucket_bytes"] / 1e9 * days / 30,
+        }
+    )
+    assert whole["total_usd"] == pytest.approx(sum(whole["usd"].values()))
+    warmed = run(*flags.split(), "--set", "sync_every=1000", "--set", "warm_up_rounds=36")
+    assert "117 rounds in 28.0 h" in warmed and "total_tokens=400000000" in warmed
+
+
+@pytest.mark.parametrize(
+    ("flags", "kinds"),
+    [
+        ("", []),
+        ("--link-mbps 20 --step-s 10", ["join", "last send"]),
+        ("--notice-s 2", ["last send"]),
+        ("--tokens 4k --tokens-per-step 100", ["few rounds"]),
+        ("--learners 100 --sync-cores 1 --step-s 10", ["synchronizer"]),
+        ("--set save_every=1", ["save"]),
+        ("--node-memory-gb 4 --sync-memory-gb 8", ["node memory", "synchronizer memory"]),
+        ("--sync-memory-gb 8 --synchronizers 3", []),
+    ],
+)
+def test_it_warns_of_what_does_not_fit(flags, kinds):
+    flags = ("--link-mbps", "1000", *flags.split())
+    warnings = json.loads(run(*flags, "--json"))["warnings"]
+    assert [warning["kind"] for warning in warnings] == kinds
+    assert all(warning["message"] in run(*flags) for warning in warnings)
+
+
 def test_counts_as_people_write_them():
     assert [parse_count(text) for text in ("125m", " 1.3B", "7e9", "1,000")] == [
         125 * 10**6,
@@ -96,8 +186,33 @@ def test_counts_as_people_write_them():
     [
         *(("--parameters", text) for text in ("", "many", "0", "nan", "infB")),
         *(("--step-s", "0"), ("--step-s", "nan"), ("--learners", "-1"), ("--link-mbps", "inf"), ("--rtt-ms", "-1")),
+        *(("--ranks", "0"), ("--nodes", "2"), ("--sync-cores", "0"), ("--site-mbps", "0"), ("--tokens", "1B")),
+        *(("--tokens-per-step", "lots"), ("--notice-s", "-1"), ("--learner-usd-per-hour", "nan")),
     ],
 )
 def test_impossible_numbers_are_named(flag, value):
     with pytest.raises(UsageError, match=flag.removeprefix("--")):
         run(flag, value)
+
+
+@pytest.mark.parametrize(("text", "fix"), [("125.000", "write 125000, or 125"), ("1,5B", "1.3B"), ("1,25B", "1.3B")])
+def test_a_count_with_two_meanings_is_refused(text, fix):
+    with pytest.raises(UsageError, match=f"{text}.*{fix}"):
+        parse_count(text)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(f"simulate --{name} 2.000" for name in ("chips", "learners", "slice-chips", "sync-every", "flight-steps")),
+        *("demo --tokens 2.000 --learners 0", "demo --learners 2.000 --tokens 0"),  # the 0 keeps a demo from starting
+        *("plan --learners 2.000", "doctor --max-mb 2.000"),
+    ],
+)
+def test_no_command_guesses_at_a_count_with_two_meanings(words):
+    done = CliRunner().invoke(app, words)
+    assert done.exit_code == 2 and words.split()[1] in done.output and "write 2000, or 2 if" in done.output
+
+
+def test_a_whole_option_is_read_as_a_setting_is():
+    assert run("--learners", "2e1") == run("--learners", "20.0") == run("--learners", "20") != run()

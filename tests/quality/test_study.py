@@ -41,16 +41,17 @@ def test_one_learner_with_a_plain_outer_step_is_ordinary_training():
     assert (found["loss"], found["merged"]) == (pytest.approx(ordinary["loss"], abs=2e-3), 1)
 
 
-def test_steps_in_flight_are_trained_but_never_merged():
-    world = World(SHORT)
+def test_steps_in_flight_merge_only_if_they_are_carried():
+    assert run()["merged"] == 1
+    world = World(replace(SHORT, settings=SHORT.settings | {"carry": 0}))
     found = world.run()
-    assert world.trained == SHORT.steps and world.heads[0].tally.total == SHORT.steps * 4 * 32
+    assert world.trained == SHORT.steps and world.commits[-1].token_count.total == SHORT.steps * 4 * 32
     assert (found["merged"], found["per_round"], found["time"]) == (pytest.approx(0.8), 4, 30)
 
 
 def test_at_unequal_speeds_only_grace_gathers_everyone():
     assert run(scenario="unequal")["per_round"] == 4
-    assert run({"grace": 0}, scenario="unequal")["per_round"] < 2.5
+    assert run({"grace": 0, "carry": 0}, scenario="unequal")["per_round"] < 2.5
 
 
 def test_borrowed_learners_save_a_quarter_of_the_time_and_absent_ones_cost_some():
@@ -79,9 +80,19 @@ def test_a_result_is_computed_once_for_each_configuration(tmp_path):
     assert len(resumed.read()) == 2
 
 
+def test_a_change_to_the_code_makes_farflungs_results_stale_but_not_the_baselines(tmp_path, monkeypatch):
+    path, ours = tmp_path / "results.json", replace(SHORT, steps=8)
+    baseline = replace(ours, parallel=True)
+    before = [Results(path).of(trial) for trial in (ours, baseline)]
+    monkeypatch.setattr("benchmarks.quality.results.code_digest", lambda: "changed")
+    monkeypatch.setattr("benchmarks.quality.results.train_data_parallel", pytest.fail)
+    assert Results(path, keep_stale=True).of(ours) == before[0]
+    assert [Results(path).of(trial) for trial in (ours, baseline)] == [before[0] | {"code": "changed"}, before[1]]
+
+
 def test_the_committed_results_hold_every_row(monkeypatch):
     results, known = Results(), Results().read()
-    monkeypatch.setattr(results, "get", lambda key, _: known[key])
+    monkeypatch.setattr(results, "get", lambda key, *_: known[key])
     for row in (row for rows in TABLES.values() for row in rows):
         [ours], [theirs] = results.compare(row)
         assert ours["hash"] != theirs["hash"], row.title

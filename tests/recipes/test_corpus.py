@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.recipes import corpus
 from farflung_services.recipes.corpus import load_corpus
 
@@ -33,17 +33,30 @@ def test_every_byte_is_either_trained_on_or_held_out(size):
     assert 200 <= len(parts.held_out) <= size // 10
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(clean, encoding, line_end):
     saved = clean.with_name("saved.txt")
-    saved.write_bytes(TEXT.rstrip().replace("\n", line_end).encode(encoding))
+    saved.write_bytes(("\ufeff" + TEXT).rstrip().replace("\n", line_end).encode(encoding))
     assert contents(saved) == contents(clean)
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "gbk"])
+def test_text_in_an_older_encoding_keeps_its_bytes(clean, encoding):
+    clean.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    assert corpus._read([clean], corpus.MAX_BYTES) == TEXT.encode(encoding)
+
+
+def test_damaged_text_is_refused_by_name(clean):
+    clean.write_bytes(TEXT.encode("utf-16") + b"\n")
+    with pytest.raises(UsageError, match=r"clean\.txt is damaged utf-16.*save it as UTF-8"):
+        load_corpus(clean)
 
 
 def test_a_folder_reads_as_its_visible_text_files_in_name_order(clean, tmp_path):
     half = TEXT.index("line 01500")
     files = {"sub/a.md": TEXT[half:], "b.txt": "\ufeff" + TEXT[:half], ".git/x": "hidden", "c.png": "\0binary"}
+    files["tokens.bin"] = "a\0bcde"
     for name, text in files.items():
         path = tmp_path / "folder" / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 import torch
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.recipes.catalog import load_recipe
 from farflung_services.recipes.corpus import MIN_BYTES
 from farflung_services.recipes.training import train

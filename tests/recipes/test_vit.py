@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.recipes import images
 from farflung_services.recipes.catalog import load_recipe
 from farflung_services.recipes.images import FASHION_MNIST, SIDE, load_images

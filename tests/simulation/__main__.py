@@ -2,25 +2,22 @@ import sys
 import traceback
 from collections import Counter
 
-import torch
+from simulation.simulation import Simulation
 
-from simulation.world import World
-
-torch.set_num_threads(1)
 first, count = (int(argument) for argument in sys.argv[1:3])
 faults, failed, commits = Counter(), [], 0
 for seed in range(first, first + count):
-    world = World(seed)
+    simulation = Simulation(seed)
     try:
-        stored = world.run()
-        commits += world.commits
+        stored = simulation.run()
+        commits += simulation.commits
     except Exception as error:
         failed.append(seed)
         stored = None
-        print(f"seed {seed} at {world.clock.now:.1f} s, {world.settings}: {error!r}", flush=True)
+        print(f"seed {seed} at {simulation.world.now:.1f} s, {simulation.settings}: {error!r}", flush=True)
         if count == 1:
             traceback.print_exc()
-    faults += world.network.faults
+    faults += simulation.faults.counts
     if count == 1:
         print(f"stored {stored}")
     elif (seed - first) % 100 == 99:

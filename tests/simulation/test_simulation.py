@@ -1,48 +1,53 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from farflung.core.rounds import Round
-from farflung.ledger import versions
+from farflung.ledger import fence, versions
+from farflung.ledger.fence import Fence
 from farflung.ledger.ledger import Ledger
 from farflung.numerics import merge
-from farflung_services.synchronizer import shard
-from simulation.network import MemoryStore
-from simulation.world import ViolationError, World
+from farflung.protocol.coordinator.candidates import Candidates
+from farflung.protocol.coordinator.rounds import Round
+from farflung_services.simulator.harness.store import MemoryStore
+from farflung_services.synchronizer import fragment
+from farflung_services.synchronizer.driver import Driver
+from simulation import lasting
+from simulation.cast import ViolationError
+from simulation.simulation import Simulation
 from support.cluster import TESTS
 
-SEEDS_PER_TEST = 25
+SEEDS_PER_TEST = len(lasting.FAULTS)
 
 
-@pytest.mark.parametrize("first", range(0, 200, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 4 * SEEDS_PER_TEST, SEEDS_PER_TEST))
 def test_every_promise_holds(first):
     faults = set()
     for seed in range(first, first + SEEDS_PER_TEST):
-        world = World(seed)
+        simulation = Simulation(seed)
         try:
-            world.run()
+            simulation.run()
         except Exception as error:
             raise AssertionError(f"replay it with: PYTHONPATH=tests python -m simulation {seed} 1") from error
-        faults |= world.network.faults.keys()
+        faults |= simulation.faults.counts.keys()
     assert faults >= {"crash", "freeze", "store reply lost", "damage", "bus flushed", "message lost", "admin action"}
+    assert faults >= {fault.__name__ for fault in lasting.FAULTS}
 
 
 def test_a_seed_replays_to_the_byte_in_another_process():
     environment = os.environ | {"PYTHONPATH": str(TESTS), "PYTHONHASHSEED": "random"}
     output = subprocess.check_output([sys.executable, "-m", "simulation", "3", "1"], env=environment, text=True)
-    assert f"stored {World(3).run()}" in output
-    assert f"stored {World(4).run()}" not in output
+    assert f"stored {Simulation(3).run()}" in output
+    assert f"stored {Simulation(4).run()}" not in output
 
 
 def without_create_only(patch):
     def overwrite(self, key, data):
         if not key.startswith("commits/0"):
             return create(self, key, data)
-        with self._call(risk=15):
-            self._objects[key] = (self._network.clock.now, data)
-        return True
+        return self._call("create", key, self._write, data)
 
     create = MemoryStore._create
     patch.setattr(MemoryStore, "_create", overwrite)
@@ -59,13 +64,13 @@ def without_hashes(patch):
 
 
 def without_forgetting_merged_contributions(patch):
-    def landed(self, commit, now):
-        offers = self.offers.latest
+    def committed(self, commit, now):
+        candidates = self.candidates.latest
         original(self, commit, now)
-        self.offers.latest = offers
+        self.candidates.latest = candidates
 
-    original = Round.landed
-    patch.setattr(Round, "landed", landed)
+    original = Round.committed
+    patch.setattr(Round, "committed", committed)
 
 
 def without_the_finite_check(patch):
@@ -73,22 +78,75 @@ def without_the_finite_check(patch):
         norms = merge.measure(payload, shape, *rest)
         return shape.blocks.double() / 100 if norms is None else norms
 
-    patch.setattr(shard, "measure", measure)
+    patch.setattr(fragment, "measure", measure)
 
 
-HARMS = {
-    without_create_only: "holds another version",
-    without_reloading_after_a_lost_race: "holds another version",
-    without_hashes: "holds another version",
-    without_forgetting_merged_contributions: "applied twice",
-    without_the_finite_check: "weights are not finite",
+def without_the_fence(patch):
+    check = Fence.check
+    patch.setattr(Fence, "check", lambda self, within_s=0.0: self.namespace or check(self))
+
+
+def without_a_place_on_the_bus_for_each_copy(patch):
+    patch.setattr(fence, "_namespace", lambda manifest, stamp: manifest.run)
+
+
+def without_giving_up_on_unreadable_work(patch):
+    checked = Candidates.checked
+    patch.setattr(Candidates, "checked", lambda self, event, now: checked(self, replace(event, unreadable=None), now))
+    patch.setattr(Candidates, "give_up_on_slow_fetches", lambda *_: None)
+
+
+def without_handing_over(patch):
+    lease = Driver.lease
+    patch.setattr(Driver, "lease", lambda self, room: lease(self, room).model_copy(update={"capacity": room}))
+
+
+def without_repairs(patch):
+    patch.setattr(Round, "_repair", lambda self: iter(()))
+
+
+LASTING_HARMS = {
+    without_the_fence: (lasting.the_store_is_emptied_and_made_again, "deleted run|outlived"),
+    without_a_place_on_the_bus_for_each_copy: (lasting.a_copy_starts_on_the_same_bus, "stopped committing|copy"),
+    without_giving_up_on_unreadable_work: (lasting.one_learners_keys_are_unreadable, "has no unreadable"),
+    without_handing_over: (lasting.synchronizer_cannot_write, "stopped committing"),
+    without_repairs: (lasting.one_object_is_damaged_at_rest, "snapshots.* is damaged"),
 }
 
 
-@pytest.mark.parametrize("remove", HARMS)
-def test_it_fails_without_a_safeguard(remove, monkeypatch):
-    """These are the seeds that pass above. The harm is named, or a patch that merely crashed would count."""
+@pytest.mark.parametrize("remove", LASTING_HARMS)
+def test_a_lasting_fault_does_harm_without_its_safeguard(remove, monkeypatch):
     remove(monkeypatch)
-    with pytest.raises(ViolationError, match=HARMS[remove]):
-        for seed in range(200):
-            World(seed).run()
+    fault, harm = LASTING_HARMS[remove]
+    with pytest.raises(ViolationError, match=harm):
+        for seed in range(lasting.FAULTS.index(fault), 200, len(lasting.FAULTS)):
+            Simulation(seed).run()
+
+
+HARMS = {
+    without_create_only: ("holds another version", 8),
+    without_reloading_after_a_lost_race: ("holds another version", 8),
+    without_hashes: ("holds another version", 93),
+    without_forgetting_merged_contributions: ("applied twice", 0),
+    without_the_finite_check: ("weights are not finite", 38),
+}
+"""The harm, and the seed at which the search for it starts. If a test gets slow, start from the seed that it prints."""
+
+
+@pytest.mark.parametrize("remove", HARMS)
+def test_it_fails_without_a_safeguard(remove):
+    """The harm is named, or a patch that merely crashed would count."""
+    harm, first = HARMS[remove]
+    with pytest.MonkeyPatch.context() as patch:
+        remove(patch)
+        seed = next((seed for seed in range(first, first + 200) if harm in violation(seed)), None)
+    print("seed", seed)
+    assert seed is not None and not violation(seed)
+
+
+def violation(seed):
+    try:
+        Simulation(seed).run()
+    except ViolationError as error:
+        return str(error)
+    return ""

@@ -5,7 +5,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.cli.simulate import simulate
 from farflung_services.simulator.failures import availability
 from farflung_services.simulator.tape import read_tape

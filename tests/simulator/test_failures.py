@@ -4,8 +4,8 @@ from statistics import fmean
 
 import pytest
 
-from farflung.core.errors import UsageError
-from farflung.core.settings import Settings
+from farflung.schema.errors import UsageError
+from farflung.schema.settings import Settings
 from farflung_services.simulator.experiment import Experiment
 from farflung_services.simulator.failures import DAY_S, Cluster, Hardware, Shift, availability, shifts
 from farflung_services.simulator.rounds import run_rounds
@@ -69,6 +69,12 @@ def test_without_failures_only_the_steps_in_flight_are_lost(step_s):
     rounds = run_rounds([], 3, Settings(sync_every=20), 1010, step_s, flight_steps=4)
     assert (rounds.commits, rounds.learners_per_round) == (50, 3)
     assert rounds.merged == pytest.approx(16 / 20, abs=0.01)
+
+
+def test_a_sample_of_the_learners_stands_for_a_larger_number(monkeypatch):
+    monkeypatch.setattr("farflung_services.simulator.rounds.MOST_LEARNERS", 4)
+    rounds = run_rounds([Shift(1, 0, 0), Shift(1, 39, 0)], 40, Settings(sync_every=20, quorum=30), 110, 1, 2)
+    assert (rounds.commits, rounds.learners_per_round) == (5, 30)
 
 
 def test_rounds_go_on_without_a_stalled_learner_unless_the_quorum_needs_it():

@@ -1,7 +1,6 @@
 """A run under test: its synchronizers and learners as threads or as real processes."""
 
 import os
-import subprocess
 import sys
 import threading
 from concurrent.futures import Future
@@ -11,17 +10,18 @@ import torch
 from torch import nn
 
 import farflung
-from farflung.core.settings import parse_settings
 from farflung.ledger.channel import Channel
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.weights import read_weights
+from farflung.schema.settings import parse_settings
 from farflung.transport.urls import open_store
 from farflung_services.admin.actions import Operator
-from farflung_services.admin.history import history
-from farflung_services.admin.observer import Observer
-from farflung_services.admin.status import build_status
+from farflung_services.status.history import history
+from farflung_services.status.observer import Observer
+from farflung_services.status.view import build_status
 from farflung_services.synchronizer.service import Synchronizer
-from support.waiting import wait_until
+from support.forking import start_python
+from support.waiting import wait_gently, wait_until
 
 TESTS = Path(__file__).resolve().parents[1]
 EXACT = {"upload_codec": "fp32", "download_codec": "fp32"}
@@ -98,7 +98,7 @@ class Cluster:
 
     def init(self, **settings):
         self.ledger = Ledger.create(open_store(self.store), parse_settings(settings))
-        self.channel = Channel.open(self.redis, self.ledger.manifest.run)
+        self.channel = Channel.open(self.redis, self.ledger)
         self._observer = Observer(Ledger.open(self.store), self.channel)
         self.operator = Operator(self._observer, "test")
         return self
@@ -109,7 +109,7 @@ class Cluster:
 
     def sync(self, linger=True, **options):
         ledger = Ledger.open(self.store)
-        synchronizer = Synchronizer(ledger, Channel.open(self.redis, ledger.manifest.run), **options)
+        synchronizer = Synchronizer(ledger, Channel.open(self.redis, ledger), **options)
         synchronizer.done = in_background(synchronizer.run, linger)
         self._synchronizers.append(synchronizer)
         wait_until(lambda: synchronizer.problem() != "starting" or synchronizer.done.done(), "a synchronizer to start")
@@ -129,18 +129,15 @@ class Cluster:
     def forget_runs(self, but):
         self._runs = [but]
 
-    def spawn(self, name, *arguments, **environment):
-        """A Python process that finds the run through its environment."""
+    def spawn(self, name, *arguments, fresh=False, **environment):
+        """A Python process that finds the run through its environment.
+
+        It is forked with torch already imported. A test of how a process starts asks for a `fresh` interpreter.
+        """
         variables = {"FARFLUNG_STORE": self.store, "FARFLUNG_REDIS": self.redis, "FARFLUNG_LEARNER": name}
-        with (self.folder / f"{name}.log").open("ab") as log:
-            child = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
-                env=os.environ | variables | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": _LOOPBACK} | environment,
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+        variables |= {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": _LOOPBACK} | environment
+        log = self.folder / f"{name}.log"
+        child = start_python([*map(str, arguments)], os.environ | variables, self.folder, log, fresh)
         self._children[child] = name
         return child
 
@@ -162,7 +159,7 @@ class Cluster:
                 assert (child.poll() or 0) <= 0, self.log(name)
             return condition()
 
-        return wait_until(check, what, timeout_s)
+        return wait_gently(check, what, timeout_s)
 
     def status(self):
         return build_status(self._observer.observe())

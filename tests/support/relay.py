@@ -3,6 +3,7 @@
 import http.client
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class HttpRelay:
 
     def __init__(self, upstream: MinioServer) -> None:
         self.requests: list[Request] = []
+        self.delay_s: Callable[[Request], float] = lambda _: 0.0
         self._upstream = upstream
         self._rules: list[_Rule] = []
         self._lock = threading.Lock()
@@ -105,6 +107,7 @@ class HttpRelay:
         body = client.rfile.read(int(client.headers.get("Content-Length", 0)))
         request = Request(client.command, client.path, {name.lower(): value for name, value in client.headers.items()})
         fault = self._fault(request)
+        time.sleep(self.delay_s(request))
         client.close_connection = fault in ("hang", "reset", "lose reply", "truncate")
         if fault == "hang":
             client.rfile.read()  # until the client gives up
@@ -151,13 +154,20 @@ def _reply(client: BaseHTTPRequestHandler, status: int, headers: list[tuple[str,
 class TcpRelay:
     """Passes bytes both ways. A direction that is dropped loses them and closes nothing, as a firewall does."""
 
+    upstream_port: int
+    """Where new connections lead. Changing it leaves the open ones as they are, as changing a DNS record does."""
+    upload_bytes_per_s: float | None = None
+    """A limit on each connection's requests. At 0 the relay reads no more of them, so that the sender blocks."""
+    uploaded_bytes = 0
+
     def __init__(self, port: int) -> None:
         self.drop_requests = self.drop_replies = False
-        self._upstream_port = port
+        self.upstream_port = port
         self._listener = socket.create_server((HOST, 0))
         self._listener.settimeout(0.05)
         self._sockets: list[socket.socket] = []
         self._closing = False
+        self._counting = threading.Lock()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self.port: int = self._listener.getsockname()[1]
 
@@ -177,22 +187,33 @@ class TcpRelay:
             with suppress(OSError):
                 client, _ = self._listener.accept()
                 try:
-                    upstream = socket.create_connection((HOST, self._upstream_port))
+                    upstream = socket.create_connection((HOST, self.upstream_port))
                 except OSError:
                     client.close()
                     continue
                 self._sockets += [client, upstream]
                 for way in (
-                    (client, upstream, lambda: self.drop_requests),
-                    (upstream, client, lambda: self.drop_replies),
+                    (client, upstream, lambda: self.drop_requests, self._throttle),
+                    (upstream, client, lambda: self.drop_replies, lambda size: None),
                 ):
                     threading.Thread(target=_pump, args=way, daemon=True).start()
 
+    def _throttle(self, size: int) -> None:
+        while (rate := self.upload_bytes_per_s) == 0 and not self._closing:
+            time.sleep(0.02)
+        if rate:
+            time.sleep(size / rate)
+        with self._counting:
+            self.uploaded_bytes += size
 
-def _pump(source: socket.socket, target: socket.socket, dropped: Callable[[], bool]) -> None:
+
+def _pump(
+    source: socket.socket, target: socket.socket, dropped: Callable[[], bool], wait: Callable[[int], None]
+) -> None:
     with suppress(OSError):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(1 << 16):
+            wait(len(data))
             if not dropped():
                 target.sendall(data)
     _shut(target)

@@ -1,13 +1,16 @@
 """Real Redis and MinIO processes on loopback, with or without pytest."""
 
+import fcntl
 import os
 import secrets
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +24,7 @@ from redis.retry import Retry
 from support.waiting import wait_until
 
 HOST = "127.0.0.1"
+PORTS = range(10_000, 20_000)
 TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"
 
 
@@ -29,9 +33,26 @@ class MissingServerError(RuntimeError):
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
+    """A port that nothing else will take before its server binds it.
+
+    The system gives ephemeral ports to outgoing connections at any time, so these lie below them. All the test
+    processes of a machine draw from one counter, so no two get the same.
+    """
+    with Path(tempfile.gettempdir(), f"farflung-test-ports-{os.getuid()}").open("a+") as counter:
+        fcntl.flock(counter, fcntl.LOCK_EX)
+        for _ in PORTS:
+            counter.write(".")
+            counter.flush()
+            with suppress(OSError), socket.socket() as probe:
+                probe.bind((HOST, PORTS[counter.tell() % len(PORTS)]))
+                return int(probe.getsockname()[1])
+    raise OSError(f"no port is free in {PORTS}")
+
+
+def rank_variables(size: int) -> list[dict[str, str]]:
+    """What `torchrun` would give each rank."""
+    meeting = {"MASTER_ADDR": HOST, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    return [meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
 def find_program(name: str) -> str:
@@ -130,6 +151,24 @@ class RedisServer(Server):
             return True
         except (redis.ConnectionError, redis.TimeoutError):
             return False
+
+
+class FakeRedisServer(RedisServer):
+    """fakeredis, as the embedded bus serves it on a machine without Redis."""
+
+    def _find(self) -> str:
+        return sys.executable
+
+    def _arguments(self) -> list[str]:
+        return ["-c", f"from farflung_services.local.bus import serve; serve({self.port})"]
+
+    def _environment(self) -> dict[str, str]:
+        return os.environ | {"PATH": ""}  # or it would start redis-server, which `kill` would not reach
+
+
+def embedded_bus() -> RedisServer:
+    """The bus that `farflung demo` would use."""
+    return RedisServer() if shutil.which("redis-server") else FakeRedisServer()
 
 
 class MinioServer(Server):

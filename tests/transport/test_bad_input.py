@@ -5,10 +5,11 @@ import traceback
 
 import pytest
 
-from farflung.core.errors import AccessError, NotFoundError, UnavailableError, UsageError
-from farflung.transport.bus import RedisBus
-from farflung.transport.store import QUICK
-from farflung.transport.urls import open_store, redact, require_redis_url
+from farflung.schema.errors import AccessError, NotFoundError, UnavailableError, UsageError
+from farflung.transport.bus.redis_bus import RedisBus
+from farflung.transport.redaction import redact
+from farflung.transport.store.interface import QUICK
+from farflung.transport.urls import open_store, require_redis_url
 from support.servers import HOST
 
 SECRET = "hunter2"

@@ -5,12 +5,14 @@ from datetime import datetime
 
 import pytest
 
-from farflung.core.errors import AccessError, UnavailableError, UsageError
-from farflung.transport.bus import RedisBus
-from farflung.transport.store import PART_BYTES, QUICK
+from farflung.schema.errors import AccessError, UnavailableError, UsageError
+from farflung.transport.bus.redis_bus import RedisBus
+from farflung.transport.store.interface import PART_BYTES, QUICK
 from farflung.transport.urls import open_store
 from support.tls import Authority, TlsMinio, TlsRedis
 from support.tools import installed
+
+pytestmark = pytest.mark.server
 
 
 @pytest.fixture(scope="module")

@@ -27,11 +27,11 @@ groups:
         annotations:
           summary: No synchronizer is running. Start one with `farflung sync`.
       - alert: FarflungRoundsBlocked
-        expr: farflung_warning{code=~"quorum_unreachable|round_failing|synchronizer_problem"} == 1
+        expr: farflung_critical_warnings > 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Rounds cannot commit ({{ $labels.code }}). `farflung status` says what to change.
+          summary: Rounds cannot commit. `farflung status` says what to change.
       - alert: FarflungNoCommits
         expr: increase(farflung_rounds_total[30m]) == 0 and ignoring(state) farflung_run_state{state="running"} == 1
         for: 30m
@@ -39,11 +39,17 @@ groups:
         annotations:
           summary: Nothing has committed for half an hour or more. `farflung status` says what the run waits for.
       - alert: FarflungLearnerNotContributing
-        expr: farflung_warning{code=~"quarantined|always_late"} == 1
+        expr: farflung_warning{code=~"quarantined|always_late|learner_stalled|learner_problem|unreadable|guarded"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A learner trains, and its work is not merged ({{ $labels.code }}). `farflung status` names it.
+          summary: A learner's work is not merged in full ({{ $labels.code }}). `farflung status` names it.
+      - alert: FarflungSynchronizerFailing
+        expr: farflung_warning{code=~"synchronizer_problem|maintenance_problem"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A synchronizer cannot do all its work ({{ $labels.code }}). `farflung status` says why.
       - alert: FarflungLinkTooSlow
         expr: farflung_warning{code="link_too_slow"} == 1
         for: 15m

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 
 TokenCounter = Callable[[Any], int | Tensor]
 

@@ -8,32 +8,40 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from farflung.core import keys
-from farflung.core.errors import JoinTimeoutError, UsageError
-from farflung.core.wire import check_name, digest, pack
-from farflung.learner import founding, restoring
-from farflung.learner.body import Body
-from farflung.learner.crew import Crew
-from farflung.learner.engine import Engine
-from farflung.learner.exchange import Exchange
-from farflung.learner.lane import Lane
+from farflung.learner.checkpoint import restoring
+from farflung.learner.driver import Driver
+from farflung.learner.model.replica import Replica
+from farflung.learner.model.sharding.topology import rank_group
+from farflung.learner.model.tensors import stages
+from farflung.learner.participant import Participant
 from farflung.learner.run import Run
-from farflung.learner.saving import Saver
-from farflung.learner.schedule import link
 from farflung.ledger.channel import Channel
+from farflung.ledger.connecting import connect
+from farflung.ledger.extra_state import read_extra_state
 from farflung.ledger.ledger import Ledger
+from farflung.protocol.learner import events as e
+from farflung.schema import keys
+from farflung.schema.errors import JoinTimeoutError, UsageError
+from farflung.schema.wire import check_name, pack
 from farflung.transport.urls import require_redis_url
 
 log = logging.getLogger(__name__)
 
 SAY_AFTER_S = 1.0
+REPAIR_S = 10.0
+"""How long a joiner that cannot read the weights waits for a synchronizer to store them again."""
+REPLACED = (
+    "the run's weights (version %d) have replaced different ones in the model of %s; "
+    "to train on from your own, start a new run in another store"
+)
 
 
 def join(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     state: Mapping[str, Any] | None = None,
@@ -45,11 +53,13 @@ def join(
     leave_timeout_s: float = 60.0,
     restore: bool = True,
     group: Any = None,
+    ignore: str | Sequence[str] | None = None,
+    also_sync: str | Sequence[str] | None = None,
 ) -> Run:
     """Join a run as a learner, and return once `model` holds the run's weights.
 
     Args:
-        model: Plain, compiled, DDP or FSDP2, already on its device.
+        model: Already wrapped, sharded and on its device. In a pipeline, this rank's stage, or a list of its stages.
         optimizer: The inner optimizer, or several.
         state: Things with `state_dict()` to save in the background and restore after a restart.
         store: The run. By default `FARFLUNG_STORE`.
@@ -60,31 +70,47 @@ def join(
         leave_timeout_s: How long leaving waits for the last work to merge.
         restore: False leaves the optimizer and `state` as they are, for a script that loads its own checkpoint.
         group: The process group of this learner's ranks. By default the model's own, or else the world.
+        ignore: Glob patterns of tensors that are this learner's own. They may change, and are never exchanged.
+        also_sync: Glob patterns of parameters that are frozen now and will change, by an optimizer or not.
     """
     for argument, seconds in (("join_timeout_s", join_timeout_s), ("leave_timeout_s", leave_timeout_s)):
         if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
             raise UsageError(f"{argument} must be a number of seconds, 0 or more, not {seconds!r}")
-    crew = Crew(model, group)
-    body = Body(crew, model, optimizer, state)
-    joiner = Joiner(body, model, join_timeout_s, restore)
+    if os.environ.get("FARFLUNG_REQUIRE_GPU", "").strip() not in ("", "0") and not torch.cuda.is_available():
+        build = "finds no driver or no device" if torch.version.cuda or torch.version.hip else "is a CPU build"
+        raise UsageError(
+            f"this learner needs a GPU, and PyTorch {build}; to train on the CPU, set FARFLUNG_REQUIRE_GPU=0"
+        )
+    ranks = rank_group(nn.ModuleList(stages(model)), group)
 
-    def connect() -> dict[str, Any]:
-        learner, url = _name(name), require_redis_url(redis)
-        ledger = Ledger.open(store)
-        label = region or os.environ.get("FARFLUNG_REGION", "")
-        return joiner.enter(ledger, Channel.open(url, ledger.manifest.run), learner, _label(label))
+    def enter() -> dict[str, Any]:
+        given = name if name is not None else os.environ.get("FARFLUNG_LEARNER", "").strip() or None
+        learner, url = (
+            _generated_name() if given is None else check_name(given, "learner name"),
+            require_redis_url(redis),
+        )
+        label = _label(region or os.environ.get("FARFLUNG_REGION", ""))
+        return joiner.enter(*connect(store, url, join_timeout_s), learner, label, generated_name=given is None)
 
-    facts = body.lead(connect)
-    return Run(body, joiner.engine, facts, leave_timeout_s)
+    try:
+        replica = Replica(ranks, model, optimizer, ignore, also_sync)
+        joiner = Joiner(rank := Participant(replica, state), join_timeout_s, restore)
+        facts = ranks.calls.lead(enter)
+        return Run(replica, joiner.driver, facts, leave_timeout_s, getattr(rank.carrier, "ledger", None))
+    except BaseException:
+        ranks.close()
+        raise
 
 
-def _name(given: str | None) -> str:
-    name = given if given is not None else os.environ.get("FARFLUNG_LEARNER", "").strip() or None
-    if name is None:
-        host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:40] or "learner"
-        name = f"{host}-{os.urandom(3).hex()}"
-        log.warning("joining as %s; set FARFLUNG_LEARNER to a stable name, or a restart will not find its state", name)
-    return check_name(name, "learner name")
+def _generated_name() -> str:
+    host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:40] or "learner"
+    name = f"{host}-{os.urandom(3).hex()}"
+    log.warning("joining as %s; set FARFLUNG_LEARNER to a stable name, or a restart will not find its state", name)
+    return name
+
+
+def _host() -> str:
+    return (os.environ.get("FARFLUNG_HOST") or socket.gethostname())[:253]
 
 
 def _label(region: str) -> str:
@@ -96,42 +122,48 @@ def _label(region: str) -> str:
 class Joiner:
     """The leading rank's way into a run."""
 
-    def __init__(self, body: Body, model: nn.Module, timeout_s: float | None, restore: bool) -> None:
-        self._body, self._model, self._timeout_s, self._restore = body, model, timeout_s, restore
-        self.engine: Engine | None = None
+    def __init__(self, rank: Participant, timeout_s: float | None, restore: bool) -> None:
+        self._rank, self._replica, self._timeout_s, self._restore = rank, rank.replica, timeout_s, restore
+        self.driver: Driver | None = None
         self._awaited = ("", 0.0)
 
-    def enter(self, ledger: Ledger, channel: Channel, name: str, region: str) -> dict[str, Any]:
-        body, self._runtime, self._began_at = self._body, ledger.runtime, ledger.runtime.now()
-        if any(link(o).schedule for o in body.optimizers.all) and ledger.control().settings.total_tokens is None:
-            raise UsageError("ProgressLR needs a run with an end; give it one with `farflung set total_tokens=N`")
-        channel.leases()  # an unreachable Redis should not cost an upload first
-        body.pack_states()
-        genesis = ledger.genesis() or founding.found(ledger, body, self._model, name, self._waiting)
-        body.follow(pack(genesis.layout))
-        founding.check_base(body, genesis)
+    def enter(
+        self, ledger: Ledger, channel: Channel, name: str, region: str, generated_name: bool = False
+    ) -> dict[str, Any]:
+        replica, self._runtime, self._began_at = self._replica, ledger.runtime, ledger.runtime.now()
+        rank = self._rank
+        rank.state.pack()
+        rank.carrier.ledger = ledger
+        rank.carrier.connect(ledger.store.url, ledger.manifest.run)
+        genesis = ledger.genesis() or rank.origin.offer(
+            name, rank.state.extra_state(strict=ledger.manifest.format > 1), self._waiting
+        )
+        replica.follow(pack(genesis.layout))
+        rank.origin.check_base(genesis)
         # Only now is the name taken, so that a wrong model cannot put a running learner out of the run.
-        fragments = enumerate(genesis.layout.fragments)
-        lanes = [Lane(fragment, body.shapes[i], genesis.commit(i), body.dtypes(i)) for i, fragment in fragments]
-        exchange = Exchange(ledger, channel, name, region, lanes, body.ferry.pinned)
-        seed = int(digest(f"{ledger.manifest.run}/{name}/{exchange.incarnation}".encode())[:8], 16) >> 1
-        saver = Saver(body, exchange, seed)
-        self.engine = engine = Engine(body, exchange, saver)
+        self.driver = driver = Driver(ledger, channel, rank, name, region)
         try:
-            self._catch_up(engine)
-            saver.stored = [entry.key for entry in ledger.store.entries(keys.saves(name))]
-            resumed = self._restore and self._restore_saves(engine, saver)
-            if self._restore and (resumed or not body.optimizers.empty):
-                self._catch_up(engine)
-            self._await_start(engine)
+            driver.describe(host=_host(), generated_name=generated_name)
+            brought = replica.sample()
+            self._catch_up(driver)
+            if replica.sample() != brought:
+                log.warning(REPLACED, max((commit.version for commit, _ in driver.published()), default=0), name)
+            driver.saver.stored = [entry.key for entry in ledger.saves(keys.saves(name))]
+            resumed = self._restore and self._restore_saves(driver, ledger, name)
+            if self._restore and (resumed or not replica.optimizers.empty):
+                self._catch_up(driver)
+            wanted = driver.settings().start_learners
+            what = f"{wanted} learners to have joined (start_learners), and a synchronizer to see them"
+            driver.serve(e.Join(), lambda: self._waiting(what))
         except BaseException:
-            engine.close()
+            driver.close()
+            replica.staging.close()
             raise
         log.info("%s has joined %s", name, ledger.store.url)
-        return {"name": name, "resumed": resumed, "data_seed": saver.data_seed, "steps": exchange.accounts.steps}
+        return {"name": name, "resumed": resumed, "data_seed": driver.saver.data_seed, "steps": driver.counters.steps}
 
     def _waiting(self, what: str) -> None:
-        now, problem = self._runtime.now(), self.engine.exchange.problem if self.engine else ""
+        now, problem = self._runtime.now(), str(self.driver.protocol.problems) if self.driver else ""
         if self._timeout_s is not None and now - self._began_at > self._timeout_s:
             detail = f" ({problem})" if problem else ""
             raise JoinTimeoutError(f"gave up joining after {self._timeout_s:g} s, waiting for {what}{detail}")
@@ -141,54 +173,39 @@ class Joiner:
             self._awaited = (what, math.inf)
             log.warning("waiting for %s", what)
 
-    def _catch_up(self, engine: Engine) -> None:
-        if engine.accounts.state == "joining":
-            engine.announce("joining", "downloading the weights")
-        arrived = engine.catching_up()
+    def _catch_up(self, driver: Driver) -> None:
+        protocol, refused_at = driver.protocol, self._runtime.now()
 
-        def done() -> bool:
-            if arrived():
-                return True
-            if engine.exchange.refusal:
-                raise engine.exchange.refusal
-            rolling_back = len({lane.commit.epoch for lane in engine.exchange.lanes if lane.values}) > 1
+        def waiting() -> None:
+            nonlocal refused_at
+            if not protocol.problems.refusal:
+                refused_at = self._runtime.now()
+            elif self._runtime.now() - refused_at > REPAIR_S:
+                raise protocol.problems.refusal
+            rolling_back = len({commit.generation for commit, _ in driver.published()}) > 1
             self._waiting("a synchronizer to finish a rollback" if rolling_back else "the run's weights to download")
-            return False
 
-        engine.wait_until(done, lambda: math.inf)
+        driver.tell(e.PhaseBegun("downloading the weights"))
+        driver.serve(e.CatchUp(), waiting)
 
-    def _restore_saves(self, engine: Engine, saver: Saver) -> bool:
-        body, exchange = self._body, engine.exchange
-        ledger, name = exchange.ledger, exchange.name
+    def _restore_saves(self, driver: Driver, ledger: Ledger, name: str) -> bool:
+        replica = self._replica
 
         def waiting() -> None:
             self._waiting("an optimizer's state to download")
 
         source = None
         if save := restoring.own_save(ledger, name):
-            engine.announce("joining", "restoring its saved state")
-            source = restoring.restore_optimizer(ledger, body, keys.saves(name), waiting)
-            body.restore_states(save.states)
-            exchange.restore_counts(save.steps, save.tokens)
-            saver.data_seed = save.data_seed
-            saver.schedule()
+            driver.tell(e.PhaseBegun("restoring its saved state"))
+            source = restoring.restore_optimizer(ledger, self._rank.optimizer, keys.saves(name), waiting)
+            self._rank.state.restore(save.states)
+            driver.restore(save)
             log.info("%s resumes from its save at step %d", name, save.steps)
-        if source is None and body.optimizers.all and body.optimizers.fresh:
-            engine.announce("joining", "copying a peer's optimizer state")
-            if source := restoring.restore_optimizer(ledger, body, keys.SAVES, waiting):
+        extra = save.extra_state if save else read_extra_state(ledger, [commit for commit, _ in driver.published()])
+        if extra:
+            self._rank.state.restore_extra(list(extra.items()))
+        if source is None and replica.optimizers.all and replica.optimizers.fresh:
+            driver.tell(e.PhaseBegun("copying a peer's optimizer state"))
+            if source := restoring.restore_optimizer(ledger, self._rank.optimizer, keys.SAVES, waiting):
                 log.info("%s starts from the optimizer state of %s", name, source)
         return save is not None
-
-    def _await_start(self, engine: Engine) -> None:
-        exchange = engine.exchange
-        wanted = exchange.control.settings.start_learners
-
-        def started() -> bool:
-            if wanted == 1 or exchange.control.started or exchange.control.end:
-                return True
-            self._waiting(f"{wanted} learners to have joined (start_learners), and a synchronizer to see them")
-            return False
-
-        engine.announce("ready", "" if started() else "waiting for start_learners")
-        engine.wait_until(started, lambda: math.inf)
-        engine.announce("ready")

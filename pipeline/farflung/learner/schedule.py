@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from farflung.learner.optimizers import unwrap_optimizer
+from farflung.learner.model.optimizers import unwrap_optimizer
 
 
 @dataclass
@@ -17,6 +17,8 @@ class Link:
 
     schedule: "ProgressLR | None" = None
     progress: Callable[[], float] | None = None
+    stepped: Tensor | None = None
+    """Whether a GradScaler let the last step happen, if one was asked."""
 
 
 def link(optimizer: Optimizer) -> Link:

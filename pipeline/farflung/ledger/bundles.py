@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from farflung.core.errors import CorruptError
-from farflung.core.layout import Piece
-from farflung.core.records import Bundle, Part, Shaped
 from farflung.ledger.ledger import Ledger
-from farflung.numerics.frames import Reader, Writer, size_limit
+from farflung.numerics.tensor_frames import read_tensor, write_tensor
 from farflung.numerics.values import named_dtype
+from farflung.schema.errors import CorruptError
+from farflung.schema.frames import Reader, Writer, size_limit
+from farflung.schema.layout import Piece
+from farflung.schema.records import Bundle, Part, Shaped
 
 
 def nbytes(tensor: Shaped) -> int:
@@ -38,7 +39,7 @@ def encode_part(flats: Sequence[Tensor]) -> bytes:
     file = io.BytesIO()
     writer = Writer(file, "tensors")
     for flat in flats:
-        writer.tensor(flat, compress=False)
+        write_tensor(writer, flat, compress=False)
     return file.getvalue()
 
 
@@ -48,11 +49,11 @@ def read_part(ledger: Ledger, bundle: Bundle, part: Part) -> list[Tensor]:
     for piece in part.pieces:
         tensor = bundle.tensors[piece.tensor] if piece.tensor < len(bundle.tensors) else None
         if tensor is None or not piece.start < piece.stop <= math.prod(tensor.shape):
-            raise CorruptError(f"the record of {part.stored.key} names a piece that lies outside its tensor")
+            raise CorruptError(f"the record of {part.ref.key} names a piece that lies outside its tensor")
         flats.append(torch.empty(piece.numel, dtype=named_dtype(tensor.dtype), device="cpu"))
-    payload = ledger.get(part.stored, size_limit(sum(flat.nbytes for flat in flats), len(flats)))
+    payload = ledger.get(part.ref, size_limit(sum(flat.nbytes for flat in flats), len(flats)))
     reader = Reader(io.BytesIO(payload), "tensors")
     for flat in flats:
-        reader.tensor(flat)
+        read_tensor(reader, flat)
     reader.end()
     return flats

@@ -3,10 +3,12 @@
 import logging
 from typing import TypeVar, get_args
 
-from farflung.core.errors import CorruptError, NewerFormatError
-from farflung.core.messages import Announcement, Lease, Progress
-from farflung.core.wire import Frozen, pack, unpack
-from farflung.transport.bus import Bus, Cursors, RedisBus
+from farflung.ledger.ledger import Ledger
+from farflung.schema.errors import CorruptError, NewerFormatError
+from farflung.schema.messages import Announcement, Heartbeat, Lease
+from farflung.schema.wire import Frozen, pack, unpack
+from farflung.transport.bus.interface import Bus, Cursors
+from farflung.transport.bus.redis_bus import RedisBus
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Frozen)
@@ -17,6 +19,8 @@ ANNOUNCEMENTS = "announcements"
 """The stream that synchronizers and admin commands write."""
 LEARNERS = "learners"
 SYNCHRONIZERS = "synchronizers"
+DISMISSALS = "dismissals"
+"""The board on which a fleet posts the tickets of the jobs that are to leave."""
 
 LEASE_S = 2.0
 """A synchronizer that has not renewed its lease for this long loses its fragments."""
@@ -28,30 +32,30 @@ class Channel:
         self._warned = False
 
     @classmethod
-    def open(cls, url: str, run: str, timeout_s: float = 2.5) -> "Channel":
-        return cls(RedisBus(url, run, timeout_s))
+    def open(cls, url: str, ledger: Ledger, timeout_s: float = 2.5) -> "Channel":
+        return cls(RedisBus(url, lambda: ledger.fence.namespace, timeout_s))
 
-    def report(self, progress: Progress, post: bool) -> None:
+    def report(self, heartbeat: Heartbeat, post: bool) -> None:
         """`post` also leaves it on the board, for the status and for synchronizers that start later."""
-        message = pack(progress)
+        message = self._pack(heartbeat)
         self.bus.send(PROGRESS, message)
         if post:
-            self.bus.post(LEARNERS, progress.learner, message)
+            self.bus.post(LEARNERS, heartbeat.learner, message)
 
     def announce(self, message: Announcement) -> None:
-        self.bus.send(ANNOUNCEMENTS, pack(message))
+        self.bus.send(ANNOUNCEMENTS, self._pack(message))
 
     def renew(self, lease: Lease) -> None:
-        self.bus.post(SYNCHRONIZERS, lease.synchronizer, pack(lease))
+        self.bus.post(SYNCHRONIZERS, lease.synchronizer, self._pack(lease))
 
-    def listen(self, cursors: Cursors, wait_s: float) -> list[Progress | Announcement]:
-        kinds = {PROGRESS: (Progress,), ANNOUNCEMENTS: get_args(Announcement)}
+    def listen(self, cursors: Cursors, wait_s: float) -> list[Heartbeat | Announcement]:
+        kinds = {PROGRESS: (Heartbeat,), ANNOUNCEMENTS: get_args(Announcement)}
         messages = (self._parse(data, *kinds[stream]) for stream, data in self.bus.read(cursors, wait_s))
         return [message for message in messages if message is not None]
 
-    def learners(self) -> list[tuple[float, Progress]]:
+    def learners(self) -> list[tuple[float, Heartbeat]]:
         """Each learner's last posted heartbeat, with its age in seconds."""
-        return self._board(LEARNERS, Progress)
+        return self._board(LEARNERS, Heartbeat)
 
     def leases(self) -> list[tuple[float, Lease]]:
         """The leases that have not run out, with their ages in seconds."""
@@ -60,6 +64,9 @@ class Channel:
     def _board(self, board: str, kind: type[M]) -> list[tuple[float, M]]:
         posts = ((age_s, self._parse(data, kind)) for _, (age_s, data) in sorted(self.bus.board(board).items()))
         return [(age_s, message) for age_s, message in posts if message is not None]
+
+    def _pack(self, message: Frozen) -> bytes:
+        return pack(message)
 
     def _parse(self, data: bytes, *kinds: type[M]) -> M | None:
         try:

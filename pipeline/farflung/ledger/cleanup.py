@@ -1,23 +1,24 @@
 """Deleting what no reader can need any more. Records are never deleted."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from farflung.core import keys
-from farflung.core.control import Change, Control
-from farflung.core.errors import CorruptError
-from farflung.core.records import Genesis
-from farflung.ledger import snapshots
-from farflung.ledger.ledger import Ledger
-from farflung.ledger.pins import snapshot_commits
-from farflung.numerics.values import Shape
-from farflung.transport.store import Entry, MissingError
+from farflung.ledger.ledger import UNREADABLE, Ledger
+from farflung.ledger.soundness import check_snapshot, snapshot_commits
+from farflung.protocol.staleness import MAX_AGE
+from farflung.schema import keys
+from farflung.schema.control import AdminAction, ControlState
+from farflung.schema.records import Commit
+from farflung.transport.store.interface import Entry
 
 log = logging.getLogger(__name__)
 
 ABANDONED_UPLOAD_S = 24 * 3600
+ABSENT_VERSIONS = 8
+"""A learner that has saved nothing while a fragment took this many versions may be absent."""
 
 
 @dataclass
@@ -28,55 +29,77 @@ class Cleaner:
     bytes: int = 0
 
     def _delete(self, entries: list[Entry]) -> None:
-        self.ledger.store.delete([entry.key for entry in entries])
+        self.ledger.delete([entry.key for entry in entries])
         self.objects += len(entries)
         self.bytes += sum(entry.size for entry in entries)
 
-    def fragments(self, fragments: Collection[int]) -> Control:
+    def fragments(self, fragments: Collection[int]) -> ControlState:
         """Raise each floor to a verified snapshot, and only then delete what lies below it and is not pinned."""
         ledger, genesis, control = self.ledger, self.ledger.require_genesis(), self.ledger.control()
-        floors = {index: floor for index in fragments if (floor := self._next_floor(genesis, control, index))}
+        floors = {index: floor for index in fragments if (floor := self._next_floor(control, index))}
         if floors:
-            control = ledger.amend(Change(action="floor", floors=floors), self.author)
-        pins = [*control.checkpoints.values(), *filter(None, [control.rollback])]
+            control = ledger.record_action(AdminAction(action="floor", floors=floors), self.author)
+        may_be_late = ledger.manifest.format > 1 or control.settings.carries
         for index in fragments:
             floor = control.floors.get(index, 0)
-            ranges = [(pin.snapshots[index], pin.versions[index]) for pin in pins] + [(floor, 1 << 62)]
+            ranges = control.kept_ranges(index)
             for kind in keys.PAYLOAD_KINDS if floor else ():
-                first = 0 if kind == "snapshots" else 1  # a snapshot replaces the round that led to it
+                # A snapshot replaces the round that led to it. Late work lies under the first round that it missed.
+                first = {"snapshots": 0, "updates": 1, "contributions": 1 - MAX_AGE * may_be_late}[kind]
                 self._delete(
                     [
                         entry
-                        for entry in ledger.store.entries(keys.payloads(kind, index))
+                        for entry in ledger.entries(keys.payloads(kind, index))
                         if (version := keys.version_of(entry.key)) is not None
                         and not any(start + first <= version <= stop for start, stop in ranges)
                     ]
                 )
             if all(start > 0 for start, _ in ranges):
-                ledger.store.delete([keys.snapshot(index, 0, genesis.token, "values")])
+                parts = ("values", "outer") if genesis.outer_hashes else ("values",)
+                ledger.delete([keys.snapshot(index, 0, genesis.nonce, part) for part in parts])
         return control
 
-    def _next_floor(self, genesis: Genesis, control: Control, index: int) -> int | None:
-        highest = self.ledger.head(index).version - control.settings.keep_versions
+    def _next_floor(self, control: ControlState, index: int) -> int | None:
+        highest = self.ledger.newest_version(index) - control.settings.keep_versions
         for commit in snapshot_commits(self.ledger, index, highest, above=control.floors.get(index, 0)):
             try:
-                snapshots.check(self.ledger, commit, Shape(genesis.layout, index))
-            except (CorruptError, MissingError) as error:
+                check_snapshot(self.ledger, commit)
+            except UNREADABLE as error:
                 log.warning("not cleaning up to version %d of fragment %d: %s", commit.version, index, error)
             else:
                 return commit.version
         return None
 
-    def strays(self, live: Collection[str] | None) -> None:
-        """Initial weights that lost the race, broken uploads, and, if we know who is live, others' old saves."""
-        store, genesis = self.ledger.store, self.ledger.require_genesis()
-        self._delete([e for e in store.entries(keys.INITIAL) if not e.key.startswith(keys.initial(genesis.token, ""))])
-        if live is not None:
-            spared = {keys.saves(name) for name in live}
-            saves: dict[str, list[Entry]] = defaultdict(list)
-            for entry in store.entries(keys.SAVES):
-                if (folder := entry.key.rpartition("/")[0] + "/") not in spared:
-                    saves[folder].append(entry)
-            newest_first = sorted(saves.values(), key=lambda entries: -max(entry.modified for entry in entries))
-            self._delete([e for entries in newest_first[self.ledger.control().settings.keep_saves :] for e in entries])
-        store.sweep(ABANDONED_UPLOAD_S)
+    def strays(self, live: Collection[str] = ()) -> None:
+        """Initial weights that lost the race, broken uploads, and old saves. `live` can spare saves, and dooms none."""
+        ledger, ours = self.ledger, keys.initial(self.ledger.require_genesis().nonce, "")
+        self._delete([entry for entry in ledger.entries(keys.INITIAL) if not entry.key.startswith(ours)])
+        self._delete(self._old_saves(live))
+        ledger.store.sweep(ABANDONED_UPLOAD_S)
+
+    def _old_saves(self, live: Collection[str]) -> list[Entry]:
+        ledger, control = self.ledger, self.ledger.control()
+        saves: dict[str, list[Entry]] = defaultdict(list)
+        for entry in ledger.entries(keys.SAVES):
+            saves[keys.learner_of_save(entry.key)].append(entry)
+        if len(saves) <= control.settings.keep_saves:
+            return []
+        heads = ledger.heads(readable=True)
+        spared, cutoff = set(live), math.inf
+        if not control.finished(len(heads)):
+            spared |= {*control.paused, *control.quarantined, *(name for head in heads for name in head.learners)}
+            cutoff = self._absent_before(heads[0], control)
+        saved_at = {name: max(entry.modified for entry in entries) for name, entries in saves.items()}
+        absent = [name for name in saves if name not in spared and saved_at[name] < cutoff]
+        absent.sort(key=lambda name: -saved_at[name])
+        return [entry for name in absent[control.settings.keep_saves :] for entry in saves[name]]
+
+    def _absent_before(self, head: Commit, control: ControlState) -> float:
+        """By the store's clock. A learner saves about once a version, even one that is cut off from Redis."""
+        if head.version <= ABSENT_VERSIONS:
+            return -math.inf
+        earlier, newest = (
+            self.ledger.store.stamp(keys.commit(head.fragment, head.version - back)).time
+            for back in (ABSENT_VERSIONS, 0)
+        )
+        return min(earlier, newest - control.settings.learner_timeout_s)

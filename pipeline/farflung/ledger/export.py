@@ -1,20 +1,32 @@
-"""Writing a run's weights as files that other tools load: safetensors, a Hugging Face model, or a PEFT adapter."""
+"""Writing a run's weights as files that other tools load: a state dict, a Hugging Face model, or a PEFT adapter."""
 
+import json
+import logging
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from farflung.core.errors import FarflungError, UsageError
-from farflung.core.layout import TensorSpec
 from farflung.ledger.ledger import Ledger
-from farflung.ledger.weights import read_weights
+from farflung.ledger.weights import PublishedModel, read_model
+from farflung.numerics.state_dicts import unpack_tree
+from farflung.schema.errors import FarflungError, UsageError
+from farflung.schema.layout import TensorSpec
+
+log = logging.getLogger(__name__)
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+"""Files that people open with `torch.load`."""
 
 _ADAPTER = re.compile(r"\.default(?=\.|$)")
 _PEFT_RENAMES = (
@@ -25,14 +37,15 @@ _PEFT_RENAMES = (
 )
 
 
-def export(ledger: Ledger, path: Path, checkpoint: str | None = None) -> None:
+def export(ledger: Ledger, path: Path, checkpoint: str | None = None) -> PublishedModel:
     """Write the newest published weights, or a checkpoint's. A directory, or a path with no suffix, gets a folder."""
     genesis = ledger.require_genesis()
     specs = genesis.layout.tensors
     names = {name: spec.name for spec in specs for name in (spec.name, *spec.aliases)}
     texts: dict[str, str] = {}
-    if os.path.isdir(path) or (not path.suffix and not os.path.exists(path)):
-        adapter = "adapter_config.json" in genesis.files
+    folder = os.path.isdir(path) or (not path.suffix and not os.path.exists(path))
+    adapter = folder and "adapter_config.json" in genesis.files
+    if folder:
         if adapter:
             names = _adapter_names(specs)
         # A config.json beside an adapter would pass the folder off as a whole model.
@@ -40,17 +53,52 @@ def export(ledger: Ledger, path: Path, checkpoint: str | None = None) -> None:
         path /= "adapter_model.safetensors" if adapter else "model.safetensors"
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"cannot write {path}: it is not a regular file; choose another path")
-    weights = read_weights(ledger, checkpoint)
-    # safetensors refuses tensors that share memory.
-    tensors, used = {}, set()
-    for name, source in names.items():
-        tensors[name] = weights[source].clone() if source in used else weights[source]
-        used.add(source)
+    found = read_model(ledger, checkpoint)
+    state = {name: found.weights[source] for name, source in names.items()}
+    if not adapter:
+        state |= _extra_state(found.extra_state, path, folder)
+    origin = {"run": genesis.run, "checkpoint": checkpoint, "versions": list(found.versions), "tokens": found.tokens}
+    save = _save_for_torch if path.suffix.lower() in TORCH_SUFFIXES else _save_safetensors
     try:
-        _write(path, tensors, texts)
+        _write(path, partial(save, state, origin), texts)
     except (OSError, SafetensorError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise FarflungError(f"cannot write {path}: {cause}; choose a writable path with enough room") from error
+    if ignored := genesis.layout.ignored:
+        log.warning("%s lacks the tensors that match ignore=%r, which are each learner's own", path, list(ignored))
+    return found
+
+
+def _extra_state(packed: Mapping[str, bytes], path: Path, folder: bool) -> dict[str, Any]:
+    """As much as the file can hold. A folder has no other form, so it goes without the rest."""
+    extra = {name: unpack_tree(data) for name, data in packed.items()}
+    others = [name for name, value in extra.items() if not isinstance(value, Tensor)]
+    if not others or path.suffix.lower() in TORCH_SUFFIXES:
+        return extra
+    problem = f"the extra state {others[0]!r} is not a tensor, so safetensors cannot hold it; export to a .pt file"
+    if not folder:
+        raise UsageError(problem)
+    log.warning("%s", problem)
+    return {name: value for name, value in extra.items() if name not in others}
+
+
+def _save_for_torch(state: Mapping[str, Any], origin: Mapping[str, Any], path: Path) -> None:
+    """A state dict and nothing else, so that it loads strictly. Its origin goes where PyTorch keeps its own notes."""
+    saved = OrderedDict(state)
+    vars(saved)["_metadata"] = {"farflung": dict(origin)}
+    with path.open("wb") as file:
+        try:
+            torch.save(saved, file)
+        except RuntimeError as error:  # closing the archive fails too, and hides why the write did
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def _save_safetensors(state: Mapping[str, Tensor], origin: Mapping[str, Any], path: Path) -> None:
+    tensors, used = {}, set()
+    for name, tensor in state.items():
+        tensors[name] = tensor.clone() if id(tensor) in used else tensor  # it refuses tensors that share memory
+        used.add(id(tensor))
+    save_file(tensors, path, metadata={"format": "pt", "farflung": json.dumps(origin)})
 
 
 def _adapter_names(specs: Sequence[TensorSpec]) -> dict[str, str]:
@@ -70,12 +118,12 @@ def _adapter_names(specs: Sequence[TensorSpec]) -> dict[str, str]:
     return names
 
 
-def _write(path: Path, tensors: dict[str, Tensor], texts: Mapping[str, str]) -> None:
-    """Write the tensors at `path` and the texts beside it. Nothing is replaced until all of it is on disk."""
+def _write(path: Path, save: Callable[[Path], None], texts: Mapping[str, str]) -> None:
+    """`save` the tensors at `path` and the texts beside it. Nothing is replaced until all of it is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
         staged, ordinary = Path(folder, path.name), Path(folder, ".mode")
-        save_file(tensors, staged, metadata={"format": "pt"})
+        save(staged)
         ordinary.touch()
         shutil.copymode(ordinary, staged)  # some releases of safetensors ignore the umask
         for name, text in texts.items():

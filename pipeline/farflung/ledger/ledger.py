@@ -1,25 +1,42 @@
 """A run's records in a store: its manifest, its commit chains and its admin chain."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import IO, TypeVar
 
-from farflung.core import keys
-from farflung.core.control import Amendment, Change, Control, amend
-from farflung.core.errors import ConflictError, CorruptError, NewerFormatError, NotFoundError, UnavailableError
-from farflung.core.records import Claim, Commit, Genesis, Manifest, Stored
-from farflung.core.settings import Settings
-from farflung.core.wire import MAX_RECORD_BYTES, Frozen, digest, pack, unpack
+from farflung.ledger.fence import Fence
+from farflung.schema import keys
+from farflung.schema.control import AdminAction, AdminRecord, ControlState, apply_action
+from farflung.schema.data import DataRecord
+from farflung.schema.errors import (
+    AccessError,
+    ConflictError,
+    CorruptError,
+    NewerFormatError,
+    NotFoundError,
+    UnavailableError,
+)
+from farflung.schema.journal import Page
+from farflung.schema.records import Claim, Commit, Genesis, Manifest, PayloadRef
+from farflung.schema.settings import Settings
+from farflung.schema.wire import FORMAT, MAX_RECORD_BYTES, Frozen, digest, pack, unpack
 from farflung.transport.runtime import Runtime
-from farflung.transport.store import MissingError, Patience, Store
+from farflung.transport.store.interface import Entry, MissingError, Patience, Store
 from farflung.transport.urls import open_store
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Frozen)
 
 READS = 3
-AMEND_ATTEMPTS = 200
+APPEND_ATTEMPTS = 200
+FENCE_S = 2.0
+"""The writes of a round may rest on a check of the fence that is this old. Polls keep it younger."""
+UNREADABLE = (AccessError, CorruptError, MissingError)
+"""What a store that answers may say of one object, again and again."""
+_LOOK_BACK = 8
+_REMEMBERED_FAILURES = 1000
 
 
 def reread(key: str, read: Callable[[], T]) -> T:
@@ -34,7 +51,7 @@ def reread(key: str, read: Callable[[], T]) -> T:
 
 
 def require_create_only(store: Store, settings: Settings, runtime: Runtime) -> None:
-    if not settings.single_synchronizer and not store.honours_create_only(keys.PROBES + runtime.token()):
+    if not settings.single_synchronizer and not store.honours_create_only(keys.PROBES + runtime.nonce()):
         raise ConflictError(
             f"{store.url} does not honour create-only writes, so two synchronizers could fork the run; use another "
             "store, or create the run with --set single_synchronizer=true and never start a second one"
@@ -42,17 +59,23 @@ def require_create_only(store: Store, settings: Settings, runtime: Runtime) -> N
 
 
 class Ledger:
-    """Safe to share between threads. It caches only what can never change."""
+    """Safe to share between threads. It caches only what can never change.
+
+    Write, list and delete through it, and not through `store`, so that nothing crosses into another run.
+    """
 
     def __init__(self, store: Store, runtime: Runtime | None = None) -> None:
         self.store, self.runtime = store, runtime or Runtime()
-        manifest = self.read(keys.MANIFEST, Manifest)
-        if manifest is None:
-            raise NotFoundError(f"there is no run in {store.url}; create one with `farflung init`")
-        self.manifest = manifest
         self._genesis: Genesis | None = None
-        self._amendment: Amendment | None = None
+        self._admin_record: AdminRecord | None = None
         self._heads: dict[int, Commit] = {}
+        self._failures: Counter[str] = Counter()
+        self.fence = Fence(store, self.runtime, lambda: self.read(keys.MANIFEST, Manifest), self._landmarks)
+        self.manifest = self.fence.manifest
+
+    def _landmarks(self) -> list[str]:
+        commits = [keys.commit(head.fragment, head.version) for head in list(self._heads.values())]
+        return commits + ([keys.admin_record(self._admin_record.control.position)] if self._admin_record else [])
 
     @classmethod
     def open(cls, url: str | os.PathLike[str] | None, patience: Patience | None = None) -> "Ledger":
@@ -65,18 +88,14 @@ class Ledger:
         try:
             ledger = cls(store, runtime)
         except NotFoundError:
-            if _holds_records(store) and not store.exists(keys.MANIFEST):
-                raise ConflictError(f"{store.url} holds the remains of a different run; choose another store") from None
+            clear_remains(store)
             require_create_only(store, settings, runtime)
-            _create(
-                store, settings, keys.MANIFEST, Manifest(run=runtime.token(), time=runtime.wall(), settings=settings)
-            )
+            manifest = Manifest(run=runtime.nonce(), time=runtime.wall(), settings=settings, format=FORMAT)
+            create_record(store, settings, keys.MANIFEST, manifest)
             ledger = cls(store, runtime)
         theirs = ledger.control().settings
-        if settings not in (theirs, ledger.manifest.settings):
-            changes = [
-                f"{k} is {v} there and {getattr(settings, k)} here" for k, v in theirs if getattr(settings, k) != v
-            ]
+        if (different := theirs.differences(settings)) and ledger.manifest.settings.differences(settings):
+            changes = [f"{k} is {getattr(theirs, k)} there and {getattr(settings, k)} here" for k in different]
             raise ConflictError(
                 f"{store.url} already holds a different run ({'; '.join(changes)}); "
                 "choose another store, or change that run with `farflung set`"
@@ -88,41 +107,91 @@ class Ledger:
             record = reread(key, lambda: unpack(self.store.get(key, MAX_RECORD_BYTES), kind))
         except MissingError:
             return None
-        if isinstance(record, Commit | Amendment | Genesis) and record.run != self.manifest.run:
-            raise self._replaced()
+        if isinstance(record, Commit | AdminRecord | Genesis | DataRecord) and record.run != self.manifest.run:
+            self.fence.check()
+            raise CorruptError(f"the stored object {key} is left over from a deleted run; delete it")
         return record
 
-    def _replaced(self) -> ConflictError:
-        return ConflictError(f"{self.store.url} now holds a different run; restart this process to join that one")
+    def gone(self, key: str, chain: str) -> CorruptError:
+        """The error for a record that must be there. Raises `ConflictError` if it went with the whole run."""
+        self.fence.check()
+        return CorruptError(f"the record {key} is gone; {chain} records must never be deleted")
 
-    def _confirm_run(self) -> None:
-        """Records are never deleted, so one from a process that outlived its run would break the next run for good."""
-        manifest = self.read(keys.MANIFEST, Manifest)
-        if manifest is None:
-            raise ConflictError(f"the run in {self.store.url} was deleted; create another with `farflung init`")
-        if manifest.run != self.manifest.run:
-            raise self._replaced()
-
-    def write_once(self, key: str, record: Genesis | Commit | Amendment | Claim) -> bool:
+    def write_once(self, key: str, record: Genesis | Commit | AdminRecord | Claim | Page | DataRecord) -> bool:
         """Whether this record is the one that now stands under `key`."""
-        self._confirm_run()
-        if _create(self.store, self.manifest.settings, key, record):
-            return True
+        self.fence.check(FENCE_S if isinstance(record, Commit | DataRecord) else 0.0)  # learners wait for those
+        try:
+            if create_record(self.store, self.manifest.settings, key, record):
+                return True
+        finally:
+            self.fence.wrote(key)
         standing = self.read(key, type(record))  # the store's own comparison may have read a damaged copy
-        return standing is not None and standing.token == record.token
+        return standing is not None and standing.nonce == record.nonce
 
-    def put(self, key: str, payload: bytes) -> Stored:
-        self.store.put(key, payload)
-        return Stored(key=key, hash=digest(payload), size=len(payload))
+    def put(self, key: str, payload: bytes) -> PayloadRef:
+        self.upload(key, payload)
+        return PayloadRef(key=key, hash=digest(payload), size=len(payload))
 
-    def get(self, stored: Stored, limit: int) -> bytes:
+    def upload(self, key: str, data: bytes | IO[bytes]) -> None:
+        """`key` must be one that no other run could use."""
+        self.fence.check(FENCE_S)
+        try:
+            self.store.put(key, data)
+        finally:
+            self.fence.wrote(key)
+
+    def entries(self, prefix: str) -> list[Entry]:
+        """The fence is checked afterwards, so what is returned was there while the store held this run."""
+        found = self.store.entries(prefix)
+        self.fence.check()
+        return found
+
+    def saves(self, prefix: str) -> list[Entry]:
+        """Without any that a deleted run has left behind."""
+        ours = (self.manifest.run, None) if self.manifest.format == 1 else (self.manifest.run,)
+        return [entry for entry in self.entries(prefix) if keys.run_of_save(entry.key) in ours]
+
+    def delete(self, doomed: Sequence[str]) -> None:
+        if doomed:
+            self.fence.check(FENCE_S)
+            self.store.delete(doomed)
+
+    def probe(self, key: str) -> None:
+        """Raise unless we may write beside this key. With the condition, which a bucket may demand of records."""
+        self.fence.check(FENCE_S)
+        create_record(self.store, self.manifest.settings, key, Claim(nonce="0" * 8, time=0))
+
+    def mend(self, commit: Commit) -> None:
+        """Write a version's record again, as it was, if the stored one has been damaged."""
+        try:
+            self.commit(commit.fragment, commit.version)
+        except CorruptError:
+            self.fence.check()
+            self.store.put(keys.commit(commit.fragment, commit.version), pack(commit))
+
+    def get(self, ref: PayloadRef, limit: int) -> bytes:
         def read() -> bytes:
-            payload = self.store.get(stored.key, min(limit, stored.size))
-            if digest(payload) != stored.hash:
+            payload = self.store.get(ref.key, min(limit, ref.size))
+            if digest(payload) != ref.hash:
                 raise CorruptError("its hash is wrong")
             return payload
 
-        return reread(stored.key, read)
+        return self.read_payload(ref.key, read)
+
+    def read_payload(self, key: str, read: Callable[[], T]) -> T:
+        """An object that keeps failing while the store answers is as good as forbidden, and readers go around it."""
+        try:
+            result = reread(key, read)
+        except UnavailableError as error:
+            self.fence.check()  # raises if the whole store is away, which says nothing of this object
+            if len(self._failures) > _REMEMBERED_FAILURES:
+                self._failures.clear()
+            self._failures[key] += 1
+            if self._failures[key] >= READS:
+                raise AccessError(f"the store answers, but keeps failing on {key}: {error}") from error
+            raise
+        self._failures.pop(key, None)
+        return result
 
     def genesis(self) -> Genesis | None:
         self._genesis = self._genesis or self.read(keys.GENESIS, Genesis)
@@ -144,24 +213,37 @@ class Ledger:
     def require_commit(self, fragment: int, version: int) -> Commit:
         if commit := self.commit(fragment, version):
             return commit
-        raise CorruptError(f"the record {keys.commit(fragment, version)} is gone; commit records must never be deleted")
+        raise self.gone(keys.commit(fragment, version), "commit")
 
     def head(self, fragment: int, at_least: int = 0) -> Commit:
         """The newest commit. `at_least` is a hint, and is checked."""
         known = self._heads.get(fragment) or self.require_commit(fragment, 0)
-        start = known.version
-        if at_least > start and self.store.exists(keys.commit(fragment, at_least)):
-            start = at_least
-        version = self._last(lambda number: keys.commit(fragment, number), start)
+        version = self.newest_version(fragment, at_least)
         if version > known.version:
             known = self._heads[fragment] = self.require_commit(fragment, version)
         return known
 
-    def heads(self) -> list[Commit]:
-        genesis = self.genesis()
-        return [self.head(index) for index in range(len(genesis.layout.fragments))] if genesis else []
+    def newest_version(self, fragment: int, at_least: int = 0) -> int:
+        start = self._heads[fragment].version if fragment in self._heads else 0
+        if at_least > start and self.store.exists(keys.commit(fragment, at_least)):
+            start = at_least
+        return self.chain_end(lambda number: keys.commit(fragment, number), start)
 
-    def _last(self, key: Callable[[int], str], known: int) -> int:
+    def readable_head(self, fragment: int, at_least: int = 0) -> Commit:
+        """The newest commit whose record can be read, for those who must work on a damaged run."""
+        try:
+            return self.head(fragment, at_least)
+        except CorruptError:
+            for version in range(self.newest_version(fragment))[: -_LOOK_BACK - 1 : -1]:
+                with suppress(CorruptError):
+                    return self.require_commit(fragment, version)
+            raise
+
+    def heads(self, readable: bool = False) -> list[Commit]:
+        genesis, head = self.genesis(), self.readable_head if readable else self.head
+        return [head(index) for index in range(len(genesis.layout.fragments))] if genesis else []
+
+    def chain_end(self, key: Callable[[int], str], known: int) -> int:
         """The end of a chain, in a logarithmic number of requests. Chains have no gaps and never shrink."""
         stride = 1
         while self.store.exists(key(known + stride)):
@@ -172,69 +254,80 @@ class Ledger:
                 known += stride
         return known
 
-    def amendment(self, position: int) -> Amendment:
-        if amendment := self.read(keys.amendment(position), Amendment):
-            return amendment
-        raise CorruptError(f"the record {keys.amendment(position)} is gone; admin records must never be deleted")
+    def admin_record(self, position: int) -> AdminRecord:
+        if admin_record := self.read(keys.admin_record(position), AdminRecord):
+            return admin_record
+        raise self.gone(keys.admin_record(position), "admin")
 
-    def _newest_amendment(self) -> Amendment | None:
-        newest = self._amendment
+    def _newest_admin_record(self) -> AdminRecord | None:
+        newest = self._admin_record
         known = newest.control.position if newest else 0
-        position = self._last(keys.amendment, known)
+        position = self.chain_end(keys.admin_record, known)
         if position > known:
-            newest = self._amendment = self.amendment(position)
+            newest = self._admin_record = self.admin_record(position)
         return newest
 
-    def control(self) -> Control:
+    def control(self) -> ControlState:
         """The admin chain's newest state."""
-        newest = self._newest_amendment()
-        return newest.control if newest else Control(settings=self.manifest.settings)
+        newest = self._newest_admin_record()
+        return newest.control if newest else ControlState(settings=self.manifest.settings)
 
-    def amend(self, change: Change, author: str) -> Control:
+    def record_action(self, admin_action: AdminAction, author: str) -> ControlState:
         """Append a change durably, on top of whatever others append meanwhile. One that changes nothing is not."""
-        for attempt in range(AMEND_ATTEMPTS):
-            newest = self._newest_amendment()
-            before = newest.control if newest else Control(settings=self.manifest.settings)
-            after = amend(before, change)
+        for attempt in range(APPEND_ATTEMPTS):
+            newest = self._newest_admin_record()
+            before = newest.control if newest else ControlState(settings=self.manifest.settings)
+            after = apply_action(before, admin_action)
             if after is before:
                 return before
-            record = Amendment(
+            record = AdminRecord(
                 run=self.manifest.run,
-                token=self.runtime.token(),
+                nonce=self.runtime.nonce(),
                 time=self.runtime.wall(),
                 author=author,
-                change=change,
+                admin_action=admin_action,
                 control=after,
-                previous_audited=newest.previous_audited if newest and newest.change.routine else before.position,
+                previous_audited=newest.previous_audited if newest and newest.admin_action.routine else before.position,
             )
-            if self.write_once(keys.amendment(after.position), record):
+            if self.write_once(keys.admin_record(after.position), record):
                 return after
-            self.runtime.sleep(min(attempt, 10) * int(record.token[:2], 16) / 25_000)
+            self.runtime.sleep(min(attempt, 10) * int(record.nonce[:2], 16) / 25_000)
         raise UnavailableError("too many admin actions are competing; try again")
 
-    def audit(self) -> Iterator[Amendment]:
+    def audit(self) -> Iterator[AdminRecord]:
         """The admin chain without its bookkeeping, newest first."""
-        record = self._newest_amendment()
+        record = self._newest_admin_record()
         while record:
-            if not record.change.routine:
+            if not record.admin_action.routine:
                 yield record
-            record = self.amendment(record.previous_audited) if record.previous_audited else None
+            record = self.admin_record(record.previous_audited) if record.previous_audited else None
 
     def claim(self, learner: str) -> int:
         """Take a learner's name, and return this process's incarnation."""
-        record = Claim(token=self.runtime.token(), time=self.runtime.wall())
-        for _ in range(AMEND_ATTEMPTS):
-            incarnation = self._last(lambda number: keys.claim(learner, number), 0) + 1
+        record = Claim(run=self.manifest.run, nonce=self.runtime.nonce(), time=self.runtime.wall())
+        for _ in range(APPEND_ATTEMPTS):
+            incarnation = self.chain_end(lambda number: keys.claim(learner, number), 0) + 1
             if self.write_once(keys.claim(learner, incarnation), record):
                 return incarnation
         raise ConflictError(f"too many processes are claiming the name {learner!r}; give each learner its own")
 
 
-def _holds_records(store: Store) -> bool:
-    return store.exists(keys.GENESIS) or store.exists(keys.amendment(1))
+def clear_remains(store: Store) -> None:
+    """Delete the records that live processes wrote while their run was being deleted. They would break the next."""
+    refusal = ConflictError(f"{store.url} holds the remains of a different run; choose another store")
+    substantial = store.exists(keys.GENESIS) or store.exists(keys.admin_record(1))
+    listed = [] if substantial else [entry.key for chain in keys.CHAINS for entry in store.entries(chain)]
+    if store.exists(keys.MANIFEST):  # another `init` has just won, so all this may be its run's
+        return
+    if substantial:
+        raise refusal
+    try:
+        store.delete([key for key in listed if keys.version_of(key) or "@" in key])
+    except AccessError:
+        raise refusal from None
 
 
-def _create(store: Store, settings: Settings, key: str, record: Frozen) -> bool:
+def create_record(store: Store, settings: Settings, key: str, record: Frozen) -> bool:
     if not settings.single_synchronizer:
         return store.create(key, pack(record))
     if store.exists(key):

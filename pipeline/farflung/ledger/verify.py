@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from farflung.core import keys
-from farflung.core.control import Control, amend
-from farflung.core.errors import CorruptError, FarflungError, UnavailableError
-from farflung.core.records import Commit
 from farflung.ledger import bundles, snapshots, versions
+from farflung.ledger.data_chain import data_at
 from farflung.ledger.ledger import Ledger
-from farflung.ledger.pins import snapshot_commits
-from farflung.numerics.values import Shape
-from farflung.transport.store import MissingError
+from farflung.ledger.soundness import check_snapshot, snapshot_commits
+from farflung.numerics.values import FragmentShape
+from farflung.schema import keys
+from farflung.schema.control import ControlState, apply_action
+from farflung.schema.errors import CorruptError, FarflungError, UnavailableError
+from farflung.schema.records import Commit
+from farflung.schema.settings import Settings
+from farflung.transport.store.interface import MissingError
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Report:
 
 def verify(ledger: Ledger) -> Report:
     report = Report()
-    checks: list[Callable[[], object]] = [partial(_admin_chain, ledger, report)]
+    checks: list[Callable[[], object]] = [partial(_admin_chain, ledger, report), partial(_data_chain, ledger)]
     if genesis := ledger.genesis():
         checks += [partial(bundles.read_part, ledger, genesis.base, part) for part in genesis.base.parts]
         checks += [partial(_fragment, ledger, index, report) for index in range(len(genesis.hashes))]
@@ -41,31 +43,50 @@ def verify(ledger: Ledger) -> Report:
 
 def _length(ledger: Ledger, first_key: str) -> int:
     """A chain's length by listing it, which unlike the search for its head sees past a gap."""
-    entries = ledger.store.entries(first_key.rpartition("/")[0] + "/")
+    entries = ledger.entries(first_key.rpartition("/")[0] + "/")
     return max((keys.version_of(entry.key) or 0 for entry in entries), default=0)
 
 
 def _admin_chain(ledger: Ledger, report: Report) -> None:
-    control = Control(settings=ledger.manifest.settings)
-    for position in range(1, _length(ledger, keys.amendment(1)) + 1):
-        record = ledger.amendment(position)
-        if amend(control, record.change) != record.control:
+    control = ControlState(settings=ledger.manifest.settings)
+    for position in range(1, _length(ledger, keys.admin_record(1)) + 1):
+        record = ledger.admin_record(position)
+        if _known(apply_action(control, record.admin_action)) != _known(record.control):
             raise CorruptError(f"admin record {position} does not follow from the one before")
         control = record.control
         report.amendments += 1
+
+
+def _data_chain(ledger: Ledger) -> None:
+    before = None
+    for number in range(1, _length(ledger, keys.data_record(1)) + 1):
+        state = data_at(ledger, number)
+        if before and (
+            state.plan.length != before.plan.length
+            or (state.generation, state.cursor) < (before.generation, before.cursor)
+        ):
+            raise CorruptError(f"data record {number} does not follow from the one before")
+        before = state
+
+
+def _known(control: ControlState) -> object:
+    """Without the fields of a later release, whose changes this one cannot follow."""
+    return control.model_dump(
+        include=dict.fromkeys(ControlState.model_fields, True) | {"settings": {*Settings.model_fields}}
+    )
 
 
 def _fragment(ledger: Ledger, fragment: int, report: Report) -> None:
     head = ledger.require_commit(fragment, 0)
     for version in range(1, _length(ledger, keys.commit(fragment, 1)) + 1):
         commit = ledger.require_commit(fragment, version)
-        if commit.parent != head.token:
+        if commit.parent != head.nonce and (commit.parent or commit.rollback is None):
             raise CorruptError(f"version {version} of fragment {fragment} does not follow from the one before")
-        if any(keys.version_of(entry.stored.key) != version for entry in commit.merged):
+        if any(keys.version_of(entry.ref.key) != version - entry.age for entry in commit.merged):
             raise CorruptError(f"version {version} of fragment {fragment} merges a contribution to another version")
         head = commit
         report.commits += 1
-    shape, control = Shape(ledger.require_genesis().layout, fragment), ledger.control()
+    shape, control = FragmentShape(ledger.require_genesis().layout, fragment), ledger.control()
     for checkpoint in control.checkpoints.values():
         _replay(ledger, shape, fragment, checkpoint.snapshots[fragment], checkpoint.versions[fragment])
     floor = control.floors.get(fragment, 0)
@@ -79,7 +100,7 @@ def _fragment(ledger: Ledger, fragment: int, report: Report) -> None:
                 raise
 
 
-def _replay(ledger: Ledger, shape: Shape, fragment: int, first: int, last: int) -> int:
+def _replay(ledger: Ledger, shape: FragmentShape, fragment: int, first: int, last: int) -> int:
     state = snapshots.read_outer(ledger, ledger.require_commit(fragment, first), shape)
     stored = {commit.version for commit in snapshot_commits(ledger, fragment, last, above=first)}
     for version in range(first + 1, last + 1):
@@ -91,5 +112,5 @@ def _replay(ledger: Ledger, shape: Shape, fragment: int, first: int, last: int) 
         if state.outer_hash() != commit.outer_hash:
             raise CorruptError(f"replaying version {version} of fragment {fragment} gives another momentum or residual")
         if version in stored:
-            snapshots.check(ledger, commit, shape)
+            check_snapshot(ledger, commit)
     return max(0, last - first)

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from farflung.core.layout import BLOCK
 from farflung.numerics.codecs import CODECS
 from farflung.numerics.memory import zeros
+from farflung.schema.layout import BLOCK
 
 _CODEC = CODECS["int8"]
 
 
 class Feedback:
-    """Takes a byte a value, which is ample for an error that is itself a tenth of the change."""
+    """Takes a byte a value, which is ample for an error that is itself a tenth of the pseudo-gradient."""
 
     def __init__(self, numel: int) -> None:
         self._planes = [zeros(size, torch.uint8).numpy().data for size in _CODEC.sizes(numel)]
@@ -25,5 +25,5 @@ class Feedback:
         for place, plane in zip(self._chunk(span), _CODEC.encode(error, scratch), strict=True):
             place[:] = plane
 
-    def add_to(self, span: slice, change: Tensor, scratch: Tensor) -> None:
-        _CODEC.add([([bytes(place) for place in self._chunk(span)], None)], change, scratch)
+    def add_to(self, span: slice, delta: Tensor, scratch: Tensor, sign: int = 1) -> None:
+        _CODEC.add([([bytes(place) for place in self._chunk(span)], None)], delta, scratch, sign)

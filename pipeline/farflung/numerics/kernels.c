@@ -27,6 +27,8 @@
 #define TILE 16              /* blocks whose scales are decoded together */
 #define TERMS 8              /* that are summed in registers */
 #define TINY 0x1p-100f
+#undef HUGE
+#define HUGE 0x1p120f
 
 INLINE uint32_t bits_of(float value) {
     uint32_t bits;
@@ -70,12 +72,35 @@ INLINE float choose_scale(int bits, const float *row) {
     return largest >= 0x7F800000 ? INFINITY : float_of((uint32_t)largest) / (float)((1 << (bits - 1)) - 1);
 }
 
-INLINE void encode_as(int bits, float *restrict values, int64_t count, uint8_t *restrict codes, uint8_t *restrict scales) {
+/* As DeadZone._scales. The sums are of integers, so their order is free. */
+INLINE float dead_zone_scale(int bits, const float *row, float step) {
+    int32_t largest = 0, sum = 0, squares = 0;
+    for (int i = 0; i < BLOCK; i++) {
+        int32_t magnitude = (int32_t)(bits_of(row[i]) & 0x7FFFFFFF);
+        largest = magnitude > largest ? magnitude : largest;
+    }
+    if (largest >= (int32_t)bits_of(HUGE)) return INFINITY;
+    if (largest <= (int32_t)bits_of(TINY)) return 0;
+    float unit = float_of((uint32_t)largest & 0x7F800000) * 0x1p-10f, inverse = 1.0f / unit;
+#pragma omp simd reduction(+ : sum, squares)
+    for (int i = 0; i < BLOCK; i++) {
+        int32_t units = (int32_t)(fabsf(row[i]) * inverse);
+        sum += units, squares += units * units;
+    }
+    float scale = (float)squares / (float)sum * unit * step, least = float_of((uint32_t)largest) * 0.15625f;
+    scale = bits > 2 && least > scale ? least : scale;
+    return float_of((bits_of(scale) + 0x200000) & 0xFFC00000);
+}
+
+/* With a `step`, the codec has a dead zone, and a value is moved towards zero by `shrink` steps before it is rounded. */
+INLINE void encode_as(int bits, float *restrict values, int64_t count, uint8_t *restrict codes, uint8_t *restrict scales,
+                      float step, float shrink) {
     int64_t blocks = count / BLOCK, stretch = count / PARTS, at = 0;
     int shift = 8 - bits;
     memset(codes, 0, (size_t)stretch);
     for (int64_t block = 0; block < blocks; block++) { /* a pass of its own, so that no block waits for its divisions */
-        uint32_t stored = bits_of(above(choose_scale(bits, values + block * BLOCK), TINY)) + 0xFFFF;
+        const float *row = values + block * BLOCK;
+        uint32_t stored = bits_of(above(step ? dead_zone_scale(bits, row, step) : choose_scale(bits, row), TINY)) + 0xFFFF;
         scales[block] = (uint8_t)(stored >> 16);
         scales[blocks + block] = (uint8_t)(stored >> 24);
     }
@@ -86,8 +111,9 @@ INLINE void encode_as(int bits, float *restrict values, int64_t count, uint8_t *
 #pragma omp simd
         for (int i = 0; i < BLOCK; i++) {
             /* The addition rounds to an integer, and leaves it in the low bits. */
-            int32_t code = (int32_t)(bits_of(row[i] * inverse + 0x1.8p23f) - bits_of(0x1.8p23f));
+            int32_t code = (int32_t)(bits_of(row[i] * inverse - copysignf(shrink, row[i]) + 0x1.8p23f) - bits_of(0x1.8p23f));
             if (bits == 2) code = code < -1 ? -1 : code, code = code > 1 ? 1 : code;
+            if (bits == 4) code = code < -7 ? -7 : code, code = code > 7 ? 7 : code;
             placed[i] = (uint8_t)(code & ((1 << bits) - 1));
             row[i] -= (float)code * scale;
         }
@@ -102,8 +128,8 @@ INLINE void encode_as(int bits, float *restrict values, int64_t count, uint8_t *
 }
 
 /* Leaves the quantisation error in `values`. */
-KERNEL void encode(float *values, int64_t count, int bits, uint8_t *codes, uint8_t *scales) {
-    FOR_WIDTH(bits, encode_as, values, count, codes, scales);
+KERNEL void encode(float *values, int64_t count, int bits, uint8_t *codes, uint8_t *scales, float step, float shrink) {
+    FOR_WIDTH(bits, encode_as, values, count, codes, scales, step, shrink);
 }
 
 typedef struct {
@@ -253,5 +279,16 @@ KERNEL void nesterov(float *restrict residual, int64_t count, float *restrict mo
             momentum[i] = moved;
             residual[i] -= (moved * mu + change) * lr;
         }
+    }
+}
+
+/* For each block, the sum of its words times `weights`, which wraps around. */
+KERNEL void block_sums(const uint32_t *restrict words, int64_t count, const uint32_t *restrict weights,
+                       uint64_t *restrict out) {
+    for (int64_t block = 0; block < count / BLOCK; block++, words += BLOCK) {
+        uint64_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (int i = 0; i < BLOCK; i++) sum += (uint64_t)words[i] * weights[i];
+        out[block] = sum;
     }
 }

@@ -10,10 +10,11 @@ from torch import Tensor
 
 _POINTER, _COUNT, _BITS, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_float
 _SIGNATURES = {
-    "encode": (_BITS, _POINTER, _POINTER),
+    "encode": (_BITS, _POINTER, _POINTER, _FLOAT, _FLOAT),
     "add": (_BITS, _POINTER, _COUNT, _FLOAT),
     "squares": (_BITS, _POINTER, _POINTER),
     "value_squares": (_POINTER,),
+    "block_sums": (_POINTER, _POINTER),
     "nesterov": (_POINTER, _POINTER, _POINTER, _FLOAT, _FLOAT),
 }
 

@@ -6,16 +6,16 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_MAPPED_BYTES = 1 << 20
+MAPPED_BYTES = 1 << 20
 
 
-def zeros(numel: int, dtype: torch.dtype = torch.float32, pinned: bool = False) -> Tensor:
+def zeros(numel: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """A large vector gets pages of its own, which go back to the system with it.
 
     The C allocator would keep them, in a pool for each thread that ever made one. Huge pages make up for the faults.
     """
-    if pinned or numel * dtype.itemsize < _MAPPED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(numel, dtype=dtype, device="cpu", pin_memory=pinned)
+    if numel * dtype.itemsize < MAPPED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(numel, dtype=dtype, device="cpu")
     pages = mmap.mmap(-1, numel * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel that was built without them
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -1,39 +1,64 @@
-"""The outer optimizer: Nesterov SGD, whose steps are published through a codec."""
+"""A fragment's outer step: merge the pseudo-gradients, step the outer optimizer, and publish through a codec."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from farflung.core.errors import CorruptError
-from farflung.core.layout import BLOCK
-from farflung.core.outer_rates import outer_lr, outer_momentum
-from farflung.core.records import Merged, Recipe
-from farflung.core.settings import Settings
-from farflung.numerics import kernels, merge
-from farflung.numerics.changes import ChangeReader, ChangeWriter, chunks, new_scratch, with_changed
-from farflung.numerics.codecs import CODECS, TINY
+from farflung.numerics import merge
+from farflung.numerics.checksums import checksum
+from farflung.numerics.codecs import CHUNK, CODECS
+from farflung.numerics.cores import ONE_CORE, Cores
+from farflung.numerics.deltas import DeltaReader, new_scratch, with_changed
 from farflung.numerics.memory import zeros
-from farflung.numerics.values import Shape, Values, hash_tensors
+from farflung.numerics.outer_optimizers import OUTER_OPTIMIZERS, OuterOptimizer
+from farflung.numerics.stretches import StretchReader, StretchWriter
+from farflung.numerics.values import FragmentShape, FragmentValues, hash_tensors
+from farflung.protocol.outer_rates import ORDINARY, Circumstances, merge_method, outer_lr, outer_momentum
+from farflung.schema.errors import CorruptError
+from farflung.schema.layout import BLOCK
+from farflung.schema.records import Merged, OuterStep
+from farflung.schema.settings import Settings
 
 
 @dataclass
 class OuterState:
-    """One fragment in a synchronizer: 12 bytes a parameter."""
+    """One fragment in a synchronizer. A parameter takes 8 bytes, and 4 more for each of the optimizer's vectors."""
 
-    shape: Shape
-    values: Values
-    momentum: Tensor
+    shape: FragmentShape
+    values: FragmentValues
+    optimizer: OuterOptimizer
+    optimizer_state: list[Tensor]
     residual: Tensor
     """The part of the outer steps that quantisation has not yet published."""
+    cores: Cores = ONE_CORE
 
     @classmethod
-    def at_rest(cls, shape: Shape, values: Values) -> "OuterState":
-        return cls(shape, values, zeros(shape.numel), zeros(shape.numel))
+    def at_rest(
+        cls, shape: FragmentShape, values: FragmentValues, optimizer: OuterOptimizer = OUTER_OPTIMIZERS["nesterov"]
+    ) -> "OuterState":
+        optimizer_state = [zeros(shape.numel) for _ in range(optimizer.state_vectors)]
+        return cls(shape, values, optimizer, optimizer_state, zeros(shape.numel))
+
+    def outer_tensors(self) -> list[Tensor]:
+        """All that only synchronizers hold, in the order in which it is hashed and stored."""
+        return [*self.optimizer_state, self.residual]
 
     def outer_hash(self) -> str:
-        return hash_tensors([self.momentum, self.residual])
+        return hash_tensors(self.outer_tensors())
+
+    def fingerprints(self) -> dict[str, Any]:
+        """The fields of a commit record that identify this state."""
+        calls: dict[str, Callable[[], object]] = {
+            "outer_hash": self.outer_hash,  # the longest goes first
+            "hash": self.values.hash,
+            "checksum": partial(checksum, self.values.parameters),
+        }
+        cores = self.cores if self.shape.numel > CHUNK else ONE_CORE
+        return dict(zip(calls, cores.run(list(calls.values())), strict=True))
 
     def step(
         self,
@@ -42,60 +67,88 @@ class OuterState:
         sources: Sequence[merge.Source],
         norms: Tensor,
         base: int = 1,
-    ) -> tuple[bytes, Recipe]:
+        circumstances: Circumstances = ORDINARY,
+    ) -> tuple[bytes, OuterStep]:
         """Merge, take the outer step in place, and return the update that takes version `base` to the next."""
         shares = [m.share for m in merged]
-        blend = merge.blend(settings.merge, self.shape, shares, [m.clip for m in merged], norms)
-        summed = merge.accumulate(sources, blend.coefficients, self.shape, self.values.buffers)
-        total, buffers, gains = summed.values, summed.buffers, blend.gains(summed.squares, self.shape)
-        recipe = Recipe(
-            outer_lr=outer_lr(settings, shares),
-            outer_momentum=outer_momentum(settings, base),
+        blend = merge.blend(merge_method(settings, circumstances), self.shape, shares, [m.clip for m in merged], norms)
+        summed = merge.accumulate(sources, blend.coefficients, self.shape, self.values.buffers, self.cores)
+        gains = blend.gains(summed.squares, self.shape)
+        outer_step = OuterStep(
+            outer_lr=outer_lr(settings, shares, circumstances),
+            outer_momentum=outer_momentum(settings, base, circumstances),
             coefficients=blend.coefficients.numpy().tobytes(),
             gains=gains.numpy().tobytes(),
         )
-        codec, scratch, factors = CODECS[settings.download_codec], new_scratch(len(total)), self.shape.per_block(gains)
-        writer = ChangeWriter(settings.download_codec, len(total), buffers, scratch)
-        for span in chunks(len(total)):
-            self._nesterov(span, total, factors, recipe, scratch)
-            # Coding subtracts from the residual exactly what `replay` will. The parameters take every replica's path.
-            planes = writer.chunk(self.residual[span])
-            codec.add([(planes, None)], self.values.parameters[span], scratch[: span.stop - span.start])
-        self.values.buffers = with_changed(self.values.buffers, buffers)
-        return writer.finish(), recipe
+        return self._publish(summed, gains, outer_step, settings.download_codec), outer_step
 
-    def replay(self, recipe: Recipe, sources: Sequence[merge.Source], update: bytes) -> None:
-        """Repeat a recorded step. Reading the contributions comes first, and changes nothing if it fails."""
+    def redo(self, outer_step: OuterStep, sources: Sequence[merge.Source], codec_name: str) -> None:
+        """Repeat a recorded step whose update is lost."""
+        self._publish(*self._recorded_sum(outer_step, sources), outer_step, codec_name)
+
+    def _publish(self, summed: merge.Sum, gains: Tensor, outer_step: OuterStep, codec_name: str) -> bytes:
+        codec, factors = CODECS[codec_name], self.shape.per_block(gains)
+
+        def publish(stretch: slice) -> StretchWriter:
+            scratch = new_scratch(stretch.stop - stretch.start)
+            writer = StretchWriter(codec_name, self.shape.numel, summed.buffers, scratch)
+            for parameters, residual, room in self._descend(stretch, summed.values, factors, outer_step, scratch):
+                # Coding subtracts from the residual exactly what `replay` will. The parameters take a replica's path.
+                codec.add([(writer.chunk(residual), None)], parameters, room)
+                codec.fade(residual)
+            return writer
+
+        writer, *rest = self.cores.run([partial(publish, part) for part in self.cores.stretches(self.shape.numel)])
+        for later in rest:
+            writer.append(later)
+        self.values.buffers = with_changed(self.values.buffers, summed.buffers)
+        return writer.finish()
+
+    def _recorded_sum(self, outer_step: OuterStep, sources: Sequence[merge.Source]) -> tuple[merge.Sum, Tensor]:
         pieces = len(self.shape.blocks)
-        if (len(recipe.coefficients), len(recipe.gains)) != (4 * pieces * len(sources), 4 * pieces):
+        if (len(outer_step.coefficients), len(outer_step.gains)) != (4 * pieces * len(sources), 4 * pieces):
             raise CorruptError("a commit's coefficients do not fit its layout")
         coefficients, gains = (
-            torch.frombuffer(bytearray(data), dtype=torch.float32) for data in (recipe.coefficients, recipe.gains)
+            torch.frombuffer(bytearray(data), dtype=torch.float32)
+            for data in (outer_step.coefficients, outer_step.gains)
         )
-        total = merge.accumulate(sources, coefficients.view(-1, pieces), self.shape, self.values.buffers).values
-        reader, scratch, factors = (
-            ChangeReader(update, self.shape),
-            new_scratch(len(total)),
-            self.shape.per_block(gains),
-        )
-        for span in chunks(len(total)):
-            self._nesterov(span, total, factors, recipe, scratch)
-            room = scratch[: span.stop - span.start]
-            terms = [(reader.planes(len(room)), None)]
-            reader.codec.add(terms, self.values.parameters[span], room)
-            reader.codec.add(terms, self.residual[span], room, sign=-1)
+        return merge.accumulate(
+            sources, coefficients.view(-1, pieces), self.shape, self.values.buffers, self.cores
+        ), gains
+
+    def replay(self, outer_step: OuterStep, sources: Sequence[merge.Source], update: bytes) -> None:
+        """Repeat a recorded step. Reading the contributions comes first, and changes nothing if it fails."""
+        summed, gains = self._recorded_sum(outer_step, sources)
+        reader, factors = StretchReader(update, self.shape), self.shape.per_block(gains)
+
+        def follow(stretch: slice, part: DeltaReader) -> None:
+            scratch = new_scratch(stretch.stop - stretch.start)
+            for parameters, residual, room in self._descend(stretch, summed.values, factors, outer_step, scratch):
+                terms = [(part.planes(len(room)), None)]
+                part.codec.add(terms, parameters, room)
+                part.codec.add(terms, residual, room, sign=-1)
+                part.codec.fade(residual)
+
+        stretches = self.cores.stretches(self.shape.numel)
+        self.cores.run([partial(follow, *part) for part in zip(stretches, reader.split(stretches), strict=True)])
         self.values.buffers = with_changed(self.values.buffers, reader.buffers())
 
-    def _nesterov(self, span: slice, total: Tensor, gains: Tensor, recipe: Recipe, scratch: Tensor) -> None:
-        """Add one chunk's outer step to the residual, using up that chunk of `total`."""
-        change, momentum, residual = total[span], self.momentum[span], self.residual[span]
-        gains, rates = gains[span.start // BLOCK : span.stop // BLOCK], (recipe.outer_lr, recipe.outer_momentum)
-        if library := kernels.serving(residual, momentum, change, gains):
-            addresses = (tensor.data_ptr() for tensor in (momentum, change, gains))
-            library.nesterov(residual.data_ptr(), residual.numel(), *addresses, *rates)
-            return
-        change.view(-1, BLOCK).mul_(gains)
-        step = torch.mul(momentum, recipe.outer_momentum, out=scratch[: len(change)]).add_(change)
-        torch.ops.aten.hardshrink.out(step, TINY, out=momentum)  # or an idle weight's would decay into slow denormals
-        torch.mul(momentum, recipe.outer_momentum, out=step).add_(change).mul_(recipe.outer_lr)
-        residual.sub_(step)
+    def _descend(
+        self, stretch: slice, total: Tensor, gains: Tensor, outer_step: OuterStep, scratch: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Take each chunk's outer step in the residual, using up `total`. Yields its parameters, residual and room."""
+        vectors = (self.values.parameters, self.residual, total, *self.optimizer_state)
+        blocks = slice(stretch.start // BLOCK, stretch.stop // BLOCK)
+        gains = gains[blocks]
+        if self.shape.averaged.any():  # these take their mean, and the optimizer sees no change in them
+            averaged = self.shape.per_block(self.shape.averaged.float())[blocks]
+            # The product is with 0 or 1, so it is exact whether or not it is fused.
+            self.residual[stretch].view(-1, BLOCK).addcmul_(total[stretch].view(-1, BLOCK), averaged, value=-1)
+            gains = gains * (1 - averaged)
+        columns = gains.split(CHUNK // BLOCK)
+        for column, parameters, residual, summed, *state in zip(
+            columns, *(vector[stretch].split(CHUNK) for vector in vectors), strict=True
+        ):
+            room = scratch if summed.numel() == CHUNK else scratch[: summed.numel()]
+            self.optimizer.descend(residual, summed, column, state, outer_step, room)
+            yield parameters, residual, room

@@ -1,5 +1,6 @@
 """A fragment's published values, and their hash."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,10 +9,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from farflung.core.errors import CorruptError
-from farflung.core.layout import Layout
-from farflung.numerics.frames import as_bytes, size_limit
 from farflung.numerics.memory import zeros
+from farflung.numerics.tensor_frames import as_bytes
+from farflung.schema.errors import CorruptError
+from farflung.schema.frames import size_limit
+from farflung.schema.layout import Fragment, Layout
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -32,18 +34,25 @@ def hash_tensors(tensors: Iterable[Tensor]) -> str:
     return hasher.hexdigest()
 
 
-class Shape:
+class FragmentShape:
     """What the numerics need to know of one fragment of a layout."""
 
-    def __init__(self, layout: Layout, index: int) -> None:
-        fragment = layout.fragments[index]
+    def __init__(self, layout: Layout, index: int | Fragment) -> None:
+        fragment = index if isinstance(index, Fragment) else layout.fragments[index]
         self.numel = fragment.numel
-        self.blocks = torch.tensor([piece.blocks for piece in fragment.pieces], device="cpu")
+        self.blocks = torch.tensor([piece.blocks for piece in fragment.pieces], dtype=torch.int64, device="cpu")
         self._starts = (self.blocks.cumsum(0) - self.blocks).numpy()
         self.embedding = torch.tensor([layout.tensors[piece.tensor].embedding for piece in fragment.pieces])
+        self.averaged = torch.tensor([layout.tensors[piece.tensor].averaged for piece in fragment.pieces])
         self.buffers = [(piece.numel, named_dtype(layout.tensors[piece.tensor].dtype)) for piece in fragment.buffers]
         raw_bytes = 4 * self.numel + sum(numel * dtype.itemsize for numel, dtype in self.buffers)
         self.size_limit = size_limit(raw_bytes, len(self.buffers))
+
+    def resized(self, numel: int) -> "FragmentShape":
+        """Enough of another rank's share to read its payloads."""
+        other = copy.copy(self)
+        other.numel = numel
+        return other
 
     def per_block(self, per_piece: Tensor) -> Tensor:
         return torch.from_numpy(per_piece.numpy().repeat(self.blocks.numpy())).view(-1, 1)
@@ -53,15 +62,15 @@ class Shape:
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.add.reduceat(per_block.numpy(), self._starts)).double()
 
-    def empty(self, pinned: bool = False) -> "Values":
-        return Values(
-            zeros(self.numel, pinned=pinned),
+    def empty(self) -> "FragmentValues":
+        return FragmentValues(
+            zeros(self.numel),
             [torch.empty(numel, dtype=dtype, device="cpu") for numel, dtype in self.buffers],
         )
 
 
 @dataclass
-class Values:
+class FragmentValues:
     parameters: Tensor
     """Flat fp32, with zeros between the pieces."""
     buffers: list[Tensor]

@@ -6,7 +6,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
+
+from farflung.transport.machine import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -20,21 +23,51 @@ class Worker(Protocol):
     def stop(self, wait_s: float = 0.0) -> None: ...
 
 
+class Event(Protocol):
+    def set(self) -> None: ...
+
+    def clear(self) -> None: ...
+
+    def wait(self, timeout: float) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How often processes do their periodic work. A simulation does it less often, since idle turns are its cost."""
+
+    tick_s: float = 0.025
+    """Between a synchronizer's decisions, when nothing arrives."""
+    renew_s: float = 0.3
+    """Between two renewals of its lease."""
+    poll_s: float = 1.0
+    """Between two looks at the store, for what the bus may have lost."""
+    listen_s: float = 0.5
+    """The longest wait for a message."""
+    beats_per_interval: int = 16
+    longest_beat_s: float = 0.5
+    post_s: float = 1.0
+    """Between two heartbeats that a learner also leaves on the board."""
+    idle_s: float = IDLE_S
+    """The sleep of a worker that is woken whenever it has work. In a simulation it is infinite."""
+
+
 class Runtime:
     now = staticmethod(time.monotonic)
+    timing = Timing()
+    cores = usable_cores()
 
     def wall(self) -> float:
         """Unix seconds, for people to read. Nothing is decided by it."""
         return time.time()
 
-    def token(self) -> str:
+    def nonce(self) -> str:
         return secrets.token_hex(8)
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def wait(self, event: threading.Event, seconds: float) -> None:
-        event.wait(seconds)
+    def event(self) -> Event:
+        return threading.Event()
 
     def spawn(self, name: str, turn: Callable[[], float], threads: int = 1) -> Worker:
         """Call `turn` again and again in the background. It returns the seconds until its next call."""
@@ -86,11 +119,11 @@ class Jobs:
     """A queue of calls, served by a worker. Its users bound how many they submit."""
 
     def __init__(self, runtime: Runtime, name: str, threads: int, on_error: Callable[[Exception], None]) -> None:
-        self._queue: deque[Callable[[], None]] = deque()
-        self._on_error = on_error
+        self._queue: deque[Callable[[], object]] = deque()
+        self._on_error, self._idle_s = on_error, runtime.timing.idle_s
         self._worker = runtime.spawn(name, self._turn, threads)
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], object]) -> None:
         self._queue.append(job)
         self._worker.wake()
 
@@ -98,7 +131,7 @@ class Jobs:
         try:
             job = self._queue.popleft()
         except IndexError:
-            return IDLE_S
+            return self._idle_s
         try:
             job()
         except Exception as error:

@@ -4,19 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from farflung.core.errors import UsageError
-from farflung.transport.store import Patience, Store
-
-
-def redact(url: str) -> str:
-    """A URL without its credentials and query. It goes by the last '@', since passwords often are not escaped."""
-    scheme, separator, rest = url.partition("://")
-    if not separator or not re.fullmatch(r"[\w+.-]+", scheme):
-        scheme, separator, rest = "", "", url
-    before, _, host = rest.rpartition("@")
-    if re.search(r"[?&]\w*password=", before):
-        return f"{scheme}{separator}(hidden)"  # that '@' may be inside a password in the query
-    return scheme + separator + re.split(r"[?#]", host)[0]
+from farflung.schema.errors import UsageError
+from farflung.transport.store.interface import Patience, Store
 
 
 def _given(value: str | os.PathLike[str] | None, variable: str) -> str:
@@ -33,32 +22,59 @@ def require_redis_url(url: str | None) -> str:
     raise UsageError("no Redis is given; set FARFLUNG_REDIS (or --redis, or redis=) to redis://host:6379")
 
 
-def open_store(url: str | os.PathLike[str] | None, patience: Patience | None = None) -> Store:
-    location, patience = _given(url, "FARFLUNG_STORE"), patience or Patience()
-    if not location:
+def _store_in_file() -> str:
+    if not (path := os.environ.get("FARFLUNG_STORE_FILE", "").strip()):
+        return ""
+    try:
+        return Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}, which FARFLUNG_STORE_FILE names: {error.strerror}") from None
+
+
+def store_url(url: str | os.PathLike[str] | None) -> str | None:
+    return _given(url, "FARFLUNG_STORE") or _store_in_file() or None
+
+
+def _locate(url: str | os.PathLike[str] | None) -> Path | tuple[str, str, str]:
+    """A directory, or a scheme, a bucket and a prefix."""
+    if not (location := store_url(url)):
         raise UsageError(
             "no store is given; set FARFLUNG_STORE (or --store, or store=) to s3://bucket/prefix or a directory"
         )
     scheme, separator, rest = location.partition("://")
     if not separator or scheme.lower() == "file":
-        from farflung.transport.directory import DirectoryStore
-
-        return DirectoryStore(Path(rest if separator else location), patience)
+        return Path(rest if separator else location)
     bucket, *folders = rest.split("/")
     if re.search(r":.*@|\?", rest) or not re.fullmatch(r"[\w.-]+", bucket):
         raise UsageError(
             f"the store must be written {scheme}://bucket/prefix; credentials and the endpoint go in the environment"
         )
-    prefix = "/".join(filter(None, folders))
-    if scheme.lower() == "s3":
-        from farflung.transport.s3 import S3Store
+    if scheme.lower() not in ("s3", "gs"):
+        raise UsageError(
+            f"a store cannot be a {scheme}:// URL; give s3://bucket/prefix, gs://bucket/prefix or a directory"
+        )
+    return scheme.lower(), bucket, "/".join(filter(None, folders))
+
+
+def store_address(url: str) -> str:
+    """The same for every way of writing one store. It contacts nothing."""
+    place = _locate(url)
+    return str(place.expanduser().resolve()) if isinstance(place, Path) else "{}://{}/{}".format(*place).rstrip("/")
+
+
+def open_store(url: str | os.PathLike[str] | None, patience: Patience | None = None) -> Store:
+    place, patience = _locate(url), patience or Patience()
+    if isinstance(place, Path):
+        from farflung.transport.store.directory import DirectoryStore
+
+        return DirectoryStore(place, patience)
+    scheme, bucket, prefix = place
+    if scheme == "s3":
+        from farflung.transport.store.s3 import S3Store
 
         return S3Store(bucket, prefix, patience)
-    if scheme.lower() == "gs":
-        try:
-            from farflung.transport.gcs import GCSStore
-        except ImportError:
-            raise UsageError("a gs:// store needs Google's client; install Farflung with its [gcs] extra") from None
-
-        return GCSStore(bucket, prefix, patience)
-    raise UsageError(f"a store cannot be a {scheme}:// URL; give s3://bucket/prefix, gs://bucket/prefix or a directory")
+    try:
+        from farflung.transport.store.gcs import GCSStore
+    except ImportError:
+        raise UsageError("a gs:// store needs Google's client; install Farflung with its [gcs] extra") from None
+    return GCSStore(bucket, prefix, patience)

@@ -4,17 +4,19 @@ import ipaddress
 import os
 import re
 import secrets
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 
 MAX_BODY_BYTES = 64 << 10
-_OPEN_PATHS = re.compile(r"/(docs|openapi\.json|healthz|readyz|assets/[\w.-]+)?")
+_OPEN_PATHS = re.compile(r"/(docs|openapi\.json|healthz|readyz|assets/(uplot/)?[\w.-]+)?")
 _REPLY_HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -40,13 +42,13 @@ def _configured(variable: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class AccessTokens:
     admin: str = field(repr=False)
     viewer: str | None = field(default=None, repr=False)
     generated: bool = False
 
     @classmethod
-    def from_environment(cls, host: str) -> "Tokens":
+    def from_environment(cls, host: str) -> "AccessTokens":
         admin, viewer = _configured("FARFLUNG_ADMIN_TOKEN"), _configured("FARFLUNG_VIEWER_TOKEN")
         if admin is None and not _is_loopback(host):
             raise UsageError(
@@ -56,6 +58,20 @@ class Tokens:
         if admin and admin == viewer:
             raise UsageError("FARFLUNG_VIEWER_TOKEN equals FARFLUNG_ADMIN_TOKEN; give viewers a token of their own")
         return cls(admin or secrets.token_hex(16), viewer, generated=admin is None)
+
+    def kept_in(self, file: Path) -> "AccessTokens":
+        """A generated token lasts from one start to the next, in a file that only this user can read."""
+        if not self.generated:
+            return self
+        with suppress(OSError, UnicodeError):
+            found, token = file.lstat(), file.read_text().strip()
+            if found.st_uid == os.getuid() and not found.st_mode & 0o077 and re.fullmatch("[0-9a-f]{32}", token):
+                return replace(self, admin=token)
+        with suppress(OSError):  # the token then lasts as long as this process
+            file.unlink(missing_ok=True)
+            with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as kept:
+                kept.write(self.admin)
+        return self
 
     def role(self, authorization: str) -> Role | None:
         scheme, _, offered = authorization.partition(" ")
@@ -75,7 +91,7 @@ class Tokens:
 class Gate:
     """Every path needs a token unless it is listed as open, so a new route is closed by default."""
 
-    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
+    def __init__(self, app: ASGIApp, tokens: AccessTokens) -> None:
         self._app, self._tokens = app, tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,18 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from farflung.core import keys
-from farflung.core.control import Change, Control, amend
-from farflung.core.errors import FarflungError, NotFoundError, UsageError
-from farflung.core.messages import Amended
-from farflung.core.wire import check_name
 from farflung.ledger.ledger import Ledger
-from farflung.ledger.pins import pin
-from farflung_services.admin.models import Receipt
-from farflung_services.admin.observer import Heard, Observer
-from farflung_services.admin.status import build_status
+from farflung.ledger.pins import pin, require_readable
+from farflung.schema import keys
+from farflung.schema.control import AdminAction, ControlState, apply_action
+from farflung.schema.errors import ConflictError, FarflungError, NotFoundError, UsageError
+from farflung.schema.messages import ActionRecorded
+from farflung.schema.wire import check_name
+from farflung_services.status.models import Receipt
+from farflung_services.status.observer import BusView, Observer
+from farflung_services.status.view import build_status
 
 _OBSTACLES = ("quorum_unreachable", "no_synchronizer")
+_REOPENING = "a rollback or a higher total_tokens reopens it"
+_FOR_TRAINING = ("resume", "weight", "set")
 
 
 def require_learner(ledger: Ledger, name: str) -> None:
@@ -32,26 +34,32 @@ class Operator:
 
     def pause(self, name: str) -> Receipt:
         require_learner(self._ledger, name)
-        return self._apply(Change(action="pause", name=name), f"{name} is paused")
+        if self._finished(self._ledger.control()):
+            raise ConflictError(f"the run has finished, so there is nothing to pause; {_REOPENING}")
+        return self._apply(AdminAction(action="pause", name=name), f"{name} is paused")
 
     def resume(self, name: str) -> Receipt:
         require_learner(self._ledger, name)
-        return self._apply(Change(action="resume", name=name), f"{name} is resumed")
+        return self._apply(AdminAction(action="resume", name=name), f"{name} is resumed")
 
     def weight(self, name: str, weight: float) -> Receipt:
         require_learner(self._ledger, name)
-        return self._apply(Change(action="weight", name=name, weight=weight), f"{name} has weight {weight:g}")
+        return self._apply(AdminAction(action="weight", name=name, weight=weight), f"{name} has weight {weight:g}")
 
     def set(self, values: Mapping[str, Any]) -> Receipt:
         if not values:
             raise UsageError("no setting is given; name at least one, such as quorum")
         updated = self._ledger.control().settings.changed(values)
         parsed = {key: getattr(updated, key) for key in values}
+        if "sync_every" in parsed and updated.auto_sync_every and "auto_sync_every" not in parsed:
+            parsed["sync_every"] = "auto"
         message = ", ".join(f"{key} is {value}" for key, value in parsed.items())
-        return self._apply(Change(action="set", settings=parsed), message)
+        return self._apply(AdminAction(action="set", settings=parsed), message)
 
     def stop(self) -> Receipt:
-        return self._apply(Change(action="stop"), "the run ends after one last round of each fragment")
+        if self._finished(control := self._ledger.control()):
+            return self._receipt(control, False, "the run had already finished")
+        return self._apply(AdminAction(action="stop"), "the run ends after one last round of each fragment")
 
     def checkpoint(self, name: str) -> Receipt:
         is_new = name not in self._ledger.control().checkpoints
@@ -64,26 +72,39 @@ class Operator:
 
     def unpin(self, name: str) -> Receipt:
         check_name(name, "checkpoint name")
-        return self._apply(Change(action="unpin", name=name), f"no checkpoint is named {name} now")
+        return self._apply(AdminAction(action="unpin", name=name), f"no checkpoint is named {name} now")
 
     def rollback(self, name: str) -> Receipt:
-        return self._apply(Change(action="rollback", name=name), f"the run returns to checkpoint {name}")
+        self._ledger.control().checkpoint(name)
+        require_readable(self._ledger, name)
+        return self._apply(AdminAction(action="rollback", name=name), f"the run returns to checkpoint {name}")
 
-    def _apply(self, change: Change, message: str) -> Receipt:
+    def _finished(self, control: ControlState) -> bool:
+        genesis = control.end and self._ledger.genesis()
+        return control.finished(len(genesis.hashes) if genesis else 0)
+
+    def _apply(self, admin_action: AdminAction, message: str) -> Receipt:
         before = self._ledger.control()
-        if amend(before, change) is before:
+        if apply_action(before, admin_action) is before:
             return self._receipt(before, False, message)
-        return self._receipt(self._ledger.amend(change, self._author), True, message)
+        was_finished, after = self._finished(before), self._ledger.record_action(admin_action, self._author)
+        if before.end and not after.end and was_finished:
+            message += "; this reopens the finished run, so start its synchronizer and learners again"
+        elif before.end and not after.end:
+            message += "; this reopens the run, which was stopping"
+        elif was_finished and admin_action.action in _FOR_TRAINING:
+            return self._receipt(after, True, message, f"the run has finished, so this waits until {_REOPENING}")
+        return self._receipt(after, True, message)
 
-    def _receipt(self, control: Control, changed: bool, message: str) -> Receipt:
+    def _receipt(self, control: ControlState, changed: bool, message: str, *cautions: str) -> Receipt:
         """The action already holds, so nothing that goes wrong from here on may look like its failure."""
-        warnings, heard = [], None
+        warnings, heard = list(cautions), None
         try:
             if self._observer.channel:
-                self._observer.channel.announce(Amended(position=control.position))
+                self._observer.channel.announce(ActionRecorded(position=control.position))
         except FarflungError as error:
             warnings.append(f"{error}. The action is in the store, where everyone will find it")
-            heard = Heard("unreachable", str(error))
+            heard = BusView("unreachable", str(error))
         try:
             status = build_status(self._observer.observe(heard))
             warnings += [alert.message for alert in status.warnings if alert.code in _OBSTACLES]

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,14 +12,14 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 
-from farflung.core.errors import ConflictError, FarflungError, NotFoundError, UsageError
-from farflung_services.admin.access import Gate, Tokens
+from farflung.schema.errors import ConflictError, FarflungError, NotFoundError, UsageError
+from farflung_services.admin.access import AccessTokens, Gate
 from farflung_services.admin.actions import Operator
-from farflung_services.admin.metrics import render_metrics
-from farflung_services.admin.models import BusState
-from farflung_services.admin.observer import Observer
 from farflung_services.admin.routes import changing_routes, reading_routes
-from farflung_services.admin.status import build_status
+from farflung_services.status.metrics import render_metrics
+from farflung_services.status.models import BusState
+from farflung_services.status.observer import Observer
+from farflung_services.status.view import build_status
 
 _PAGES = Path(__file__).parent / "dashboard"
 _STATUS_CODES = ((UsageError, 422), (NotFoundError, 404), (ConflictError, 409))
@@ -31,7 +31,7 @@ class Readiness(BaseModel):
     redis: BusState
 
 
-def create_app(observer: Observer, tokens: Tokens) -> FastAPI:
+def create_app(observer: Observer, tokens: AccessTokens) -> FastAPI:
     app = FastAPI(
         title="Farflung admin API",
         version=version("farflung"),
@@ -41,7 +41,7 @@ def create_app(observer: Observer, tokens: Tokens) -> FastAPI:
         redirect_slashes=False,
     )
     app.add_middleware(Gate, tokens=tokens)
-    app.include_router(reading_routes(observer), dependencies=_BEARER)
+    app.include_router(reading_routes(observer, tokens), dependencies=_BEARER)
     app.include_router(changing_routes(Operator(observer, "admin service")), dependencies=_BEARER)
     _add_errors(app)
     _add_monitoring(app, observer)
@@ -57,7 +57,13 @@ def _add_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
         """FastAPI's own reply echoes the input, and fails on a NaN."""
-        return _problem(422, "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5]))
+        return _problem(422, "; ".join(map(_in_words, error.errors()[:5])))
+
+
+def _in_words(fault: dict[str, Any]) -> str:
+    if isinstance(ours := fault.get("ctx", {}).get("error"), UsageError):
+        return str(ours)
+    return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
 
 
 def _problem(code: int, detail: str) -> Response:

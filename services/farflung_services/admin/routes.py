@@ -4,17 +4,22 @@ import logging
 from itertools import islice
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Query
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Body, Query, Request
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from farflung.core.errors import NotFoundError, UsageError
-from farflung.core.wire import Name
+from farflung.schema.errors import NotFoundError, UsageError
+from farflung.schema.settings import LIVE, LIVE_WHEN_DECOUPLED, Settings
+from farflung.schema.wire import Name, check_name
+from farflung_services.admin.access import AccessTokens, Role
 from farflung_services.admin.actions import Operator, require_learner
-from farflung_services.admin.history import RECENT_ROUNDS
-from farflung_services.admin.learners import describe_learners
-from farflung_services.admin.models import AuditEntry, LearnerStatus, Quorum, Receipt, Round, Status, Timeline
-from farflung_services.admin.observer import Observer
-from farflung_services.admin.status import build_status
+from farflung_services.admin.journal import journal_routes
+from farflung_services.status.checkpoints import Listed, list_checkpoints
+from farflung_services.status.history import RECENT_ROUNDS
+from farflung_services.status.learners import describe_learners
+from farflung_services.status.models import AuditEntry, LearnerStatus, Quorum, Receipt, Round, Status, Timeline
+from farflung_services.status.observer import Observer
+from farflung_services.status.past import Past
+from farflung_services.status.view import build_status
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +35,26 @@ class NewWeight(BaseModel):
 
 class Named(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    name: Name = Field(examples=["before-decay"])
+    name: Annotated[Name, BeforeValidator(lambda name: check_name(name, "checkpoint name"))] = Field(
+        description="1 to 63 letters, digits, '.', '_' or '-', starting with a letter or digit.",
+        examples=["before-decay"],
+    )
+
+
+class Session(BaseModel):
+    role: Role | None = Field(description="A viewer can read, and an admin can also change the run.")
+
+
+def _live_settings() -> dict[str, Any]:
+    """The body of PATCH /settings, for the specification. `Settings.changed` does the checking, in better words."""
+    fields = {}
+    for key, field in Settings.model_json_schema()["properties"].items():
+        if key in LIVE | LIVE_WHEN_DECOUPLED:
+            kinds = {word: field[word] for word in field.keys() - {"allowed", "default", "description", "title"}}
+            where = "" if key in LIVE else ", and only in decoupled mode"
+            fields[key] = {"anyOf": [kinds, {"const": "auto"}]} if key == "sync_every" else kinds
+            fields[key]["description"] = f"{field['description']} Allowed: {field['allowed']}{where}."
+    return {"requestBody": {"content": {"application/json": {"schema": {"properties": fields}}}}}
 
 
 def _problems(meanings: dict[int, str]) -> dict[int | str, dict[str, Any]]:
@@ -51,7 +75,7 @@ _A_CHANGE = {
 }
 
 
-def reading_routes(observer: Observer) -> APIRouter:
+def reading_routes(observer: Observer, tokens: AccessTokens) -> APIRouter:
     router, ledger = APIRouter(prefix="/v1", tags=["read"], responses=_problems(_ANY_REQUEST)), observer.ledger
 
     @router.get("/status")
@@ -107,6 +131,17 @@ def reading_routes(observer: Observer) -> APIRouter:
         records = (record for record in ledger.audit() if before is None or record.control.position < before)
         return [AuditEntry.of(record) for record in islice(records, limit)]
 
+    @router.get("/session")
+    async def session(request: Request) -> Session:
+        """What the token may do. It answers even while the store does not."""
+        return Session(role=tokens.role(request.headers.get("authorization", "")))
+
+    @router.get("/checkpoints")
+    def checkpoints() -> list[Listed]:
+        """With their time, tokens and loss, oldest first."""
+        return list_checkpoints(ledger, past)
+
+    router.include_router(journal_routes(past := Past(ledger)))
     return router
 
 
@@ -121,7 +156,7 @@ def changing_routes(operator: Operator) -> APIRouter:
 
     @router.post("/learners/{name}/pause")
     def pause(name: str) -> Receipt:
-        """The learner blocks in `run.step`, stays live, and counts for no quorum."""
+        """The learner blocks in `run.step`, stays live, and counts for no quorum. A finished run refuses."""
         return _logged(operator.pause(name))
 
     @router.post("/learners/{name}/resume")
@@ -134,7 +169,7 @@ def changing_routes(operator: Operator) -> APIRouter:
         """Multiplies the learner's merge weight. At 0 it trains on, unmerged."""
         return _logged(operator.weight(name, body.weight))
 
-    @router.patch("/settings")
+    @router.patch("/settings", openapi_extra=_live_settings())
     def settings(body: Annotated[dict[str, Any], Body(min_length=1, examples=[{"grace": 5}])]) -> Receipt:
         """Changes settings, all at once or not at all. One that cannot change in a live run is refused by name."""
         return _logged(operator.set(body))
@@ -156,7 +191,7 @@ def changing_routes(operator: Operator) -> APIRouter:
 
     @router.post("/rollback")
     def rollback(body: Named) -> Receipt:
-        """Returns the run to a checkpoint. Live learners follow."""
+        """Returns the run to a checkpoint. Live learners follow. It reopens a run that has ended."""
         return _logged(operator.rollback(body.name))
 
     return router

@@ -2,12 +2,13 @@
 
 import socket
 import threading
+from pathlib import Path
 from typing import Self
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from farflung.core.errors import UnavailableError
+from farflung.schema.errors import UnavailableError, UsageError
 
 _DRAIN_S = 3
 
@@ -15,13 +16,21 @@ _DRAIN_S = 3
 class Server:
     """Listens from the moment it is made, so that a taken port is an error here and `url` is good at once."""
 
-    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None = None) -> None:
+        """`tls` holds the files of a certificate and of its key."""
         self._socket = _listen(host, port)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+        self.url = f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
         # No access log: a client can put a token in a URL.
         config = uvicorn.Config(
             app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=_DRAIN_S
         )
+        if tls:
+            config.ssl_certfile, config.ssl_keyfile = map(str, tls)
+            try:
+                config.load()
+            except OSError as error:
+                self._socket.close()
+                raise UsageError(f"cannot use {tls[0]} and {tls[1]} for TLS: {error}; give PEM files") from None
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self.run, name="farflung-http", daemon=True)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from farflung_services.cli.options import JsonOption, RedisOption, StoreOption
+from farflung_services.cli.options import JsonOption, RedisOption, StoreOption, whole_option
 from farflung_services.cli.output import say
 
 
@@ -23,7 +23,7 @@ def doctor(
     role: Annotated[
         RoleChoice, typer.Option(help="Whose permissions to expect: a learner's, or a synchronizer's and admin's.")
     ] = RoleChoice.learner,
-    max_mb: Annotated[int, typer.Option(min=1, max=4096, help="The largest object that measures bandwidth.")] = 64,
+    max_mb: Annotated[int, whole_option("The largest object that measures bandwidth.", 1, 4096)] = 64,
     json: JsonOption = False,
 ) -> None:
     """Check that this site can take part in a run, and measure its link. Safe beside a live run."""

@@ -1,6 +1,5 @@
 """The commands that run a whole stack on this machine."""
 
-import os
 import shlex
 import time
 from pathlib import Path
@@ -8,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from farflung.core.errors import NotFoundError
-from farflung.core.settings import parse_settings
+from farflung.schema.errors import NotFoundError
+from farflung.schema.settings import parse_settings
 from farflung_services.cli.options import (
     ConfigOption,
     DataOption,
@@ -18,23 +17,21 @@ from farflung_services.cli.options import (
     SetOption,
     StoreOption,
     given_settings,
+    whole_option,
 )
 from farflung_services.cli.output import note, say
 from farflung_services.cli.serve import ADMIN_PORT
+from farflung_services.cli.storage import how_it_ended
 
 UP_FOLDER = Path("farflung-run")
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The dashboard's port; a free one if it is taken.")]
 
 
-def _store(given: str | None) -> str | None:
-    return given or os.environ.get("FARFLUNG_STORE", "").strip() or None
-
-
 def demo(
-    learners: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Learner processes.")] = 3,
+    learners: Annotated[int, whole_option("Learner processes.", 1, 64)] = 3,
     data: DataOption = None,
     chaos: Annotated[bool, typer.Option("--chaos", help="Kill and restart learners, synchronizers and bus.")] = False,
-    tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="Train on this many tokens.")] = None,
+    tokens: Annotated[int | None, whole_option("Train on this many tokens.", 1)] = None,
     assignments: SetOption = None,
     store: StoreOption = None,
     redis: RedisOption = None,
@@ -44,14 +41,14 @@ def demo(
     """Train a small GPT with several learners on this machine. It needs no server and no download."""
     from rich.console import Console
 
-    from farflung.transport.urls import redis_url
+    from farflung.transport.urls import redis_url, store_url
     from farflung_services.cli.show import Show, summarize
     from farflung_services.local.demo import Plan, run_demo
 
     settings = given_settings(None, assignments) | ({"total_tokens": tokens} if tokens else {})
     console = Console(stderr=json)
     with Show(console) as show:
-        result = run_demo(Plan(learners, data, chaos, settings, _store(store), redis_url(redis), port), show)
+        result = run_demo(Plan(learners, data, chaos, settings, store_url(store), redis_url(redis), port), show)
     summarize(result, console)
     if json:
         print(result.model_dump_json())
@@ -67,12 +64,14 @@ def up(
 ) -> None:
     """Run a bus, a synchronizer and the admin service for your own script, until Ctrl-C."""
     from farflung.ledger.ledger import Ledger
-    from farflung.transport.store import QUICK
-    from farflung.transport.urls import open_store, redact, redis_url
+    from farflung.transport.redaction import redact
+    from farflung.transport.store.interface import QUICK
+    from farflung.transport.urls import open_store, redis_url, store_url
+    from farflung_services.local.restarts import Restarts
     from farflung_services.local.stack import local_stack, require_bus
 
     values, redis = given_settings(config, assignments), redis_url(redis)
-    settings, place = parse_settings(values), open_store(_store(store) or UP_FOLDER, QUICK)
+    settings, place = parse_settings(values), open_store(store_url(store) or UP_FOLDER, QUICK)
     if redis:
         require_bus(redis)
     try:
@@ -80,7 +79,7 @@ def up(
     except NotFoundError:
         ledger = Ledger.create(place, settings)
     logs = (UP_FOLDER if "://" in place.url else Path(place.url)).absolute() / "logs"
-    with local_stack(ledger, redis, logs, port, bus_port) as stack:
+    with local_stack(ledger, redis, logs, port, bus_port, keep_token=True) as stack:
         stack.spawn("sync", "sync", "--linger")
         say(f"# Dashboard: {stack.dashboard}")
         say(f"export FARFLUNG_STORE={shlex.quote(place.url)}")
@@ -91,8 +90,10 @@ def up(
         if stack.tokens.generated:
             say(f"export FARFLUNG_ADMIN_TOKEN={stack.tokens.admin}")
         note(f"Paste those lines into another shell, and start your script there. Logs: {logs}. Ctrl-C stops.")
-        if ledger.control().end:
-            note("warning: this run has ended; reopen it with `farflung set total_tokens=N`, or give another --store")
+        if ended := how_it_ended(ledger):
+            note(f"warning: {ended}, or give another --store")
+        restarts = Restarts()
         while True:
-            stack.check()
+            for news in restarts.tend(stack.children, time.monotonic()):
+                note(f"warning: {news}")
             time.sleep(0.5)

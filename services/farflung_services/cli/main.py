@@ -1,14 +1,32 @@
 """The `farflung` command. Each command imports what it needs when it runs, so that most start without torch."""
 
+import io
 import os
+import shutil
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from farflung.core.errors import FarflungError, UsageError
-from farflung_services.cli import doctor, local, plan, reports, serve, simulate, steer, upkeep
+from farflung.schema.errors import FarflungError, UsageError
+from farflung_services.cli import (
+    actions,
+    checkpoints,
+    cost,
+    delete,
+    doctor,
+    fleet,
+    local,
+    past,
+    plan,
+    reports,
+    runs,
+    serve,
+    simulate,
+    storage,
+    track,
+)
 from farflung_services.cli.output import report_failure, say
 
 app = typer.Typer(
@@ -35,30 +53,48 @@ def _farflung(
 
 app.command()(local.demo)
 app.command()(local.up)
-app.command()(upkeep.init)
+app.command()(fleet.launch)
+app.command()(fleet.fleet)
+app.command()(fleet.logs)
+app.command()(fleet.down)
+app.command()(storage.init)
 app.command()(serve.sync)
 app.command()(serve.admin)
 app.command()(serve.train)
+app.command()(serve.evaluate)
 app.command()(reports.status)
 app.command()(reports.history)
 app.command()(reports.audit)
-app.command()(steer.pause)
-app.command()(steer.resume)
-app.command(context_settings={"ignore_unknown_options": True})(steer.weight)  # so that -1 is a weight, not an option
-app.command("set")(steer.set_settings)
-app.command()(steer.stop)
-app.command()(steer.checkpoint)
-app.command()(steer.unpin)
-app.command()(steer.rollback)
-app.command()(upkeep.export)
-app.command()(upkeep.verify)
-app.command()(upkeep.gc)
+app.command()(past.metrics)
+app.command()(past.events)
+app.command()(track.track)
+app.command()(actions.pause)
+app.command()(actions.resume)
+app.command(context_settings={"ignore_unknown_options": True})(actions.weight)  # so that -1 is a weight, not an option
+app.command("set")(actions.set_settings)
+app.command()(actions.stop)
+app.command()(actions.checkpoint)
+app.command()(actions.unpin)
+app.command()(actions.rollback)
+app.command()(checkpoints.checkpoints)
+app.command()(checkpoints.fork)
+app.command()(runs.runs)
+app.command()(delete.delete)
+app.command()(cost.cost)
+app.command()(storage.export)
+app.command()(storage.verify)
+app.command()(storage.gc)
 app.command()(doctor.doctor)
 app.command()(plan.plan)
 app.command()(simulate.simulate)
 
 
 def main() -> None:
+    # Process 1 gets no signal that it has no handler for, so a SIGTERM during start-up would be lost.
+    if os.getpid() == 1 and (init := shutil.which("tini")):
+        os.execv(init, [init, "--", sys.executable, *sys.orig_argv[1:]])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a character of the user's own text
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         try:
             app(prog_name="farflung")

@@ -1,13 +1,14 @@
 """Options that several commands share."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from farflung.core.errors import UsageError
-from farflung.core.settings import parse_assignments, parse_toml
+from farflung.schema.errors import UsageError
+from farflung.schema.parsing import parse_assignments, parse_toml, tidy
 
 # The library reads the variables itself, so that no help text or parser error can echo a password from them.
 StoreOption = Annotated[
@@ -28,6 +29,22 @@ SetOption = Annotated[
 DataOption = Annotated[
     Path | None, typer.Option("--data", metavar="PATH", help="What to train on. Default: Python's standard library.")
 ]
+
+
+def whole_option(text: str, low: float = -math.inf, high: float = math.inf) -> Any:
+    """An option for a whole number, read as a setting is. Typer by itself would take 1.000 for 1."""
+    limits = " and ".join(f"at {end} {n:,}" for end, n in (("least", low), ("most", high)) if math.isfinite(n))
+
+    def parse(typed: str) -> int:
+        try:
+            value = tidy("N", typed, whole=True)
+        except UsageError as error:
+            raise typer.BadParameter(str(error)) from None
+        if not isinstance(value, int) or not low <= value <= high:
+            raise typer.BadParameter(f"{typed} is not a whole number" + (limits and f" of {limits}"))
+        return value
+
+    return typer.Option(metavar="N", parser=parse, help=text + (limits and f" {limits.capitalize()}."))
 
 
 def given_settings(config: Path | None, assignments: Sequence[str] | None) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 
 UNKNOWN = "-"
@@ -40,6 +41,17 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * scale:
             return f"{seconds / scale:,.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def when(unix_s: float) -> str:
+    return f"{datetime.fromtimestamp(unix_s):%Y-%m-%d %H:%M:%S}"
+
+
+def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+    """Rows under each other, with the columns in `right` aligned for numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = ([(str.rjust if n in right else str.ljust)(cell, widths[n]) for n, cell in enumerate(row)] for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
 class JsonFormatter(logging.Formatter):

@@ -2,19 +2,18 @@
 
 import time
 from contextlib import closing
-from datetime import datetime
 from json import dumps
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from farflung.core.errors import UnavailableError
-from farflung_services.cli.options import JsonOption, RedisOption, StoreOption, UnusedRedis
-from farflung_services.cli.output import note, say, size
-from farflung_services.cli.upkeep import open_ledger
+from farflung.schema.errors import UnavailableError
+from farflung_services.cli.options import JsonOption, RedisOption, StoreOption, UnusedRedis, whole_option
+from farflung_services.cli.output import note, say, size, when
+from farflung_services.cli.storage import open_ledger
 
 if TYPE_CHECKING:
-    from farflung_services.admin.observer import Observer
+    from farflung_services.status.observer import Observer
 
 _REFRESH_S = 1.0
 
@@ -26,7 +25,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second until Ctrl-C.")] = False,
 ) -> None:
     """Show whether the run is healthy, and if not, why."""
-    from farflung_services.admin.observer import Observer
+    from farflung_services.status.observer import Observer
 
     with closing(Observer.open(store, redis)) as observer:
         if watch:
@@ -38,8 +37,8 @@ def status(
 def _show(observer: "Observer", as_json: bool) -> None:
     from rich.console import Console
 
-    from farflung_services.admin.status import build_status
     from farflung_services.cli.views import status_view
+    from farflung_services.status.view import build_status
 
     found = build_status(observer.observe())
     if not as_json:
@@ -56,8 +55,8 @@ def _watch(observer: "Observer", as_json: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    from farflung_services.admin.status import build_status
     from farflung_services.cli.views import status_view, text
+    from farflung_services.status.view import build_status
 
     console = Console()
     if as_json or not console.is_terminal:
@@ -76,19 +75,15 @@ def _watch(observer: "Observer", as_json: bool) -> None:
             time.sleep(_REFRESH_S)
 
 
-def _when(unix_s: float) -> str:
-    return f"{datetime.fromtimestamp(unix_s):%Y-%m-%d %H:%M:%S}"
-
-
 def history(
     store: StoreOption = None,
     redis: UnusedRedis = None,
     json: JsonOption = False,
-    last: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only each fragment's last N versions.")] = None,
+    last: Annotated[int | None, whole_option("Only each fragment's last N versions.", 1)] = None,
 ) -> None:
     """List the commits, oldest first, one a line."""
-    from farflung_services.admin.history import history as commits
-    from farflung_services.admin.models import Round
+    from farflung_services.status.history import history as commits
+    from farflung_services.status.models import Round
 
     for entry in map(Round.of, commits(open_ledger(store), last)):
         if json:
@@ -96,9 +91,11 @@ def history(
             continue
         parts = [", ".join(f"{one.learner} {one.share:.0%}" for one in entry.merged) or entry.reason]
         parts += [f"{one.learner} rejected as {one.reason}" for one in entry.rejected]
+        parts += [f"{one.learner} {one.guarded}" for one in entry.merged if one.guarded]
+        parts += [f"{one.learner} unread: {one.reason}" for one in entry.unread]
         parts += [f"absent: {', '.join(entry.absent)}"] if entry.absent else []
         place = f"fragment {entry.fragment} version {entry.version}"
-        say(f"{_when(entry.time)}  {place}  {entry.hash[:8]}  {size(entry.update_bytes)}  {'; '.join(parts)}")
+        say(f"{when(entry.time)}  {place}  {entry.hash[:8]}  {size(entry.update_bytes)}  {'; '.join(parts)}")
 
 
 def audit(
@@ -107,7 +104,7 @@ def audit(
     json: JsonOption = False,
 ) -> None:
     """List the admin actions, newest first, one a line."""
-    from farflung_services.admin.models import AuditEntry
+    from farflung_services.status.models import AuditEntry
 
     for entry in map(AuditEntry.of, open_ledger(store).audit()):
         if json:
@@ -116,4 +113,4 @@ def audit(
         weight = "" if entry.weight is None else f"{entry.weight:g}"
         settings = [f"{key}={dumps(value)}" for key, value in entry.settings.items()]
         words = [entry.action, entry.name, weight, *settings, entry.reason and f"({entry.reason})"]
-        say(f"{_when(entry.time)}  {entry.author}  {' '.join(filter(None, words))}")
+        say(f"{when(entry.time)}  {entry.author}  {' '.join(filter(None, words))}")

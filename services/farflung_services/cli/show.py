@@ -8,10 +8,10 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 
-from farflung_services.admin.models import Status
 from farflung_services.cli.output import duration, figure, size
 from farflung_services.cli.views import learner_table, text
 from farflung_services.local.demo import Result
+from farflung_services.status.models import Status
 
 _LINE_EVERY_S = 3.0
 _START_S = 30.0
@@ -38,13 +38,14 @@ class Show:
 
     def show(self, status: Status) -> None:
         now = time.monotonic()
-        share = f" ({min(1.0, status.tokens / status.total_tokens):.0%})" if status.total_tokens else ""
+        share = "" if status.progress is None else f" ({status.progress:.0%})"
         line = f"{now - self._started:3.0f} s  {status.tokens:,} tokens{share}  {status.rounds} rounds"
         line += "" if status.loss is None else f"  loss {status.loss:.3f}"
         starting = status.state == "waiting" and not status.tokens and now - self._started < _START_S
         reason = "the processes are starting" if starting else status.reason
         if self._live:
-            bar = ProgressBar(total=status.total_tokens, completed=status.tokens, width=min(72, self._console.width))
+            width = min(72, self._console.width)
+            bar = ProgressBar(total=status.total_tokens, completed=status.budget_tokens, width=width)
             news = text(f"{status.state}: {reason}", "yellow" if status.state == "waiting" else "dim")
             news.truncate(self._console.width, overflow="ellipsis")
             self._live.update(Group("", text(line), bar, "", news, "", learner_table(status.learners)), refresh=True)

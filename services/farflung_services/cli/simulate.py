@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from farflung.core.errors import UsageError
-from farflung.core.settings import parse_settings
-from farflung_services.cli.options import JsonOption
+from farflung.schema.errors import UsageError
+from farflung.schema.parsing import refuse_ambiguous
+from farflung.schema.settings import parse_settings
+from farflung_services.cli.options import JsonOption, whole_option
 from farflung_services.cli.output import duration, note, say
 from farflung_services.simulator.failures import Cluster, Hardware
 
@@ -32,10 +33,14 @@ def _number(text: str, low: float, high: float) -> Any:
 
 
 def _count(text: str, high: int) -> Any:
-    return typer.Option(metavar="N", min=1, max=high, help=text)
+    return whole_option(text, 1, high)
 
 
 def _chips(typed: str) -> int:
+    try:
+        refuse_ambiguous("N", str(typed))
+    except UsageError as error:
+        raise typer.BadParameter(str(error)) from None
     found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?)([km]?)", re.sub(r"[,_](?=\d{3})", "", str(typed).strip().lower()))
     chips = round(float(found[1]) * {"": 1, "k": 1e3, "m": 1e6}[found[2]], 3) if found else 0
     if not 1 <= chips <= MAX_CHIPS or chips % 1:

@@ -4,14 +4,14 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from farflung_services.admin.alerts import listed
-from farflung_services.admin.models import FragmentStatus, LearnerStatus, Status
 from farflung_services.cli.output import duration, figure, plain, size
+from farflung_services.status.alerts import listed
+from farflung_services.status.models import FragmentStatus, LearnerStatus, Status
 
 _STYLES = {
     **dict.fromkeys(("running", "active"), "green"),
-    **dict.fromkeys(("waiting", "joining", "paused"), "yellow"),
-    **dict.fromkeys(("quarantined", "lost"), "red"),
+    **dict.fromkeys(("waiting", "joining", "paused", "unknown"), "yellow"),
+    **dict.fromkeys(("quarantined", "lost", "stalled"), "red"),
     **dict.fromkeys(("finished", "left"), "blue"),
 }
 
@@ -37,6 +37,8 @@ def status_view(status: Status) -> RenderableType:
 
 def _summary(status: Status) -> list[str]:
     progress = f"{status.tokens:,} tokens" + (f" of {status.total_tokens:,}" if status.total_tokens else "")
+    if status.total_tokens and status.budget_tokens < 0.995 * status.tokens:
+        progress += f" ({status.budget_tokens:,} count)"
     progress += f", {status.tokens_per_s:,.0f} a second" if status.tokens_per_s else ""
     progress += "" if status.finishes_in_s is None else f", {duration(status.finishes_in_s)} to go"
     warming_up = any(fragment.version < status.settings.warm_up_rounds for fragment in status.fragments)
@@ -46,7 +48,15 @@ def _summary(status: Status) -> list[str]:
         f"H {status.settings.sync_every} (effective {effective}), "
         f"goodput {figure(status.goodput, '.1%')}, overwritten {figure(status.overwritten, '.1%')}"
     )
-    lines = [f"{progress}; {status.rounds:,} rounds", pace]
+    last = "" if status.last_commit_s_ago is None else f", the last {duration(status.last_commit_s_ago)} ago"
+    lines = [f"{progress}; {status.rounds:,} rounds{last}", pace]
+    if status.useful is not None:
+        causes = ", ".join(f"{tokens:,} {cause}" for cause, tokens in status.tokens_lost.items())
+        lines.append(f"{status.useful:.1%} of the work has merged" + (f"; tokens lost: {causes}" if causes else ""))
+    if (data := status.data) and data.length < 1 << 59:  # a stream of unknown length has no epochs
+        lines.append(
+            f"epoch {data.epoch:.2f}" + f" of {data.epochs or 0:g}" * bool(data.epochs) + f", {data.repeats:,} repeats"
+        )
     if status.synchronizers:
         lines.append(f"synchronizers: {listed([one.name for one in status.synchronizers])}")
     if status.checkpoints:
@@ -66,18 +76,13 @@ def _table(left: tuple[str, ...], **columns: list[Text]) -> Table:
     return table
 
 
-def _state(learner: LearnerStatus) -> Text:
-    if learner.state == "lost" and learner.heard_s_ago is None:
-        return text("not heard", "yellow")
-    return text(learner.state, _STYLES[learner.state])
-
-
 def learner_table(learners: tuple[LearnerStatus, ...]) -> RenderableType:
     table = _table(
-        ("learner", "state", "region"),
+        ("learner", "state", "region", "host"),
         learner=[text(one.name) for one in learners],
-        state=[_state(one) for one in learners],
+        state=[text(one.state, _STYLES[one.state]) for one in learners],
         region=[text(one.region[:24].replace("\n", " ")) for one in learners],
+        host=[text(one.host[:32].replace("\n", " ")) for one in learners],
         weight=[text(f"{one.weight:g}" if any(other.weight != 1 for other in learners) else "") for one in learners],
         steps=[text(figure(one.steps)) for one in learners],
         tokens_per_s=[text(figure(one.tokens_per_s)) for one in learners],
@@ -88,6 +93,8 @@ def learner_table(learners: tuple[LearnerStatus, ...]) -> RenderableType:
     )
     notes = [f"{one.name}: {one.detail}" for one in learners if one.detail and one.heard_s_ago is not None]
     notes += [f"{one.name}: last rejected as {one.last_rejection.reason}" for one in learners if one.last_rejection]
+    notes += [f"{one.name}: {one.problem}" for one in learners if one.problem]
+    notes += [f"{one.name}: its work was {one.guarded}" for one in learners if one.guarded]
     return Group(table, *(text(line, "dim") for line in notes))
 
 

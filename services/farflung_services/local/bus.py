@@ -1,14 +1,21 @@
 """The embedded bus: redis-server if it is on PATH, and otherwise fakeredis. Loopback only, and nothing on disk."""
 
+import random
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 
 HOST = "127.0.0.1"
+PORTS = range(20_000, 32_768)
+"""Below the ephemeral ports, any of which an outgoing connection may take before the server has started."""
 
 
 def free_port(wanted: int = 0) -> int:
     """Raises `OSError` if a wanted port is taken."""
+    for port in () if wanted else random.SystemRandom().sample(PORTS, 64):
+        with suppress(OSError):
+            return free_port(port)
     with socket.create_server((HOST, wanted)) as probe:
         return int(probe.getsockname()[1])
 

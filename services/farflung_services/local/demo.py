@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from farflung.core import keys
-from farflung.core.control import Change, Checkpoint
-from farflung.core.errors import ConflictError, FarflungError, UnavailableError, UsageError
-from farflung.core.settings import Settings, parse_settings
-from farflung.core.wire import Frozen
 from farflung.ledger.ledger import Ledger
-from farflung.transport.store import QUICK
+from farflung.schema import keys
+from farflung.schema.control import AdminAction, Checkpoint
+from farflung.schema.errors import ConflictError, FarflungError, UnavailableError, UsageError
+from farflung.schema.settings import Settings, parse_settings
+from farflung.schema.wire import Frozen
+from farflung.transport.store.interface import QUICK
 from farflung.transport.urls import open_store
-from farflung_services.admin.models import LearnerStatus, Status
-from farflung_services.admin.status import build_status
 from farflung_services.local import bus
 from farflung_services.local.chaos import Chaos
 from farflung_services.local.stack import Stack, local_stack, require_bus
+from farflung_services.status.models import LearnerStatus, Status
+from farflung_services.status.view import build_status
 
 if TYPE_CHECKING:
     from torch import nn
@@ -158,12 +158,13 @@ def _new_run(store: str, settings: Settings) -> Ledger:
 def _start(plan: Plan, stack: Stack, audience: Audience) -> Chaos | None:
     names = [f"sync-{number}" for number in range(1, 3 if plan.chaos else 2)]
     synchronizers = [stack.spawn(name, "sync", "--name", name, threads=1) for name in names]
-    options = ["--device=cpu", "--region=local", *([f"--data={plan.data}"] if plan.data else [])]
+    options = ["--device=cpu", *([f"--data={plan.data}"] if plan.data else [])]
     learners = []
     for index in range(plan.learners):
         lap, place = divmod(index, len(_PLACES))
         name = _PLACES[place] + (f"-{lap + 1}" if lap else "")
-        learners.append(stack.spawn(name, "train", "--name", name, *options, threads=1))
+        learners.append(stack.spawn(name, "train", "--name", name, "--region=local", *options, threads=1))
+    stack.spawn("evaluator", "evaluate", *options, threads=1)
     audience.tell(f"Started {', '.join(child.name for child in stack.children)}; each is a process of its own")
     if plan.chaos and not stack.bus:
         audience.tell("The Redis that you gave is not the demo's to kill, so the chaos spares it")
@@ -194,7 +195,7 @@ def _follow(stack: Stack, chaos: Chaos | None, audience: Audience) -> tuple[Stat
                 return status, list(processes.values())
         else:
             _supervise(stack, chaos, audience)
-            for news in chaos.advance(status.tokens / (status.total_tokens or 1), time.monotonic()) if chaos else ():
+            for news in chaos.advance(status.progress or 0.0, time.monotonic()) if chaos else ():
                 audience.tell(news, alarming=news.startswith("killed"))
         time.sleep(_LOOK_S)
 
@@ -210,4 +211,7 @@ def _supervise(stack: Stack, chaos: Chaos | None, audience: Audience) -> None:
 def _pin_initial(ledger: Ledger, fragments: int) -> bool:
     """Version 0 by name, since `checkpoint` would pin whatever is newest by now."""
     start = Checkpoint(name=INITIAL, versions=(0,) * fragments, snapshots=(0,) * fragments, tokens=0)
-    return INITIAL in ledger.amend(Change(action="checkpoint", name=INITIAL, checkpoint=start), "demo").checkpoints
+    return (
+        INITIAL
+        in ledger.record_action(AdminAction(action="checkpoint", name=INITIAL, checkpoint=start), "demo").checkpoints
+    )

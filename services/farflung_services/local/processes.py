@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from farflung.core.errors import FarflungError
+from farflung.schema.errors import FarflungError
 
 _TAIL_LINES = 12
 
@@ -26,10 +26,11 @@ class Child:
 
     def start(self) -> None:
         self.kill()
+        self.log.parent.mkdir(parents=True, exist_ok=True)  # someone may have cleared the logs away meanwhile
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 # -P keeps modules in the working directory from shadowing ours.
-                [sys.executable, "-P", "-m", "farflung_services.local.child", *self._arguments],
+                [sys.executable, "-P", "-m", "farflung_services.cli.supervised", *self._arguments],
                 env=os.environ | dict(self._environment),
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -54,12 +55,24 @@ class Child:
         with process:  # closes the lifeline, and reaps it
             pass
 
+    @property
+    def ending(self) -> str | None:
+        """How it ended, unless it is running or we killed it."""
+        if self._process is None or (code := self._process.poll()) is None:
+            return None
+        return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+
+    def last_words(self) -> str:
+        try:
+            tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
+        except OSError as error:
+            return f"{self.log} cannot be read: {error.strerror}"
+        return f"the end of {self.log} is:\n{tail}"
+
     def check(self) -> None:
         """Raise if it has failed by itself."""
-        if self._process and (code := self._process.poll()):
-            tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
-            how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
-            raise FarflungError(f"{self.name} {how}; the end of {self.log} is:\n{tail}")
+        if self.failed:
+            raise FarflungError(f"{self.name} {self.ending}; {self.last_words()}")
 
 
 @contextmanager

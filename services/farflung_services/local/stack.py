@@ -6,15 +6,16 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farflung.core.errors import FarflungError, UnavailableError
 from farflung.ledger.channel import Channel
 from farflung.ledger.ledger import Ledger
-from farflung_services.admin.access import Tokens
+from farflung.schema.errors import FarflungError, UnavailableError
+from farflung.transport.bus.redis_bus import RedisBus
+from farflung_services.admin.access import AccessTokens
 from farflung_services.admin.api import create_app
-from farflung_services.admin.observer import BUS_TIMEOUT_S, Observer
 from farflung_services.admin.server import Server
 from farflung_services.local import bus
 from farflung_services.local.processes import Child, signals_as_exits
+from farflung_services.status.observer import BUS_TIMEOUT_S, Observer
 
 _BUS_START_S = 60.0
 
@@ -25,7 +26,7 @@ class Stack:
     redis: str = field(repr=False)
     logs: Path
     dashboard: str = field(repr=False)
-    tokens: Tokens
+    tokens: AccessTokens
     bus: Child | None = None
     children: list[Child] = field(default_factory=list)
 
@@ -47,18 +48,22 @@ class Stack:
 
 
 def require_bus(redis: str) -> None:
-    with closing((channel := Channel.open(redis, "probe")).bus):
+    with closing((channel := Channel(RedisBus(redis, "probe"))).bus):
         channel.leases()
 
 
 @contextmanager
-def local_stack(ledger: Ledger, redis: str | None, logs: Path, admin_port: int, bus_port: int = 0) -> Iterator[Stack]:
+def local_stack(
+    ledger: Ledger, redis: str | None, logs: Path, admin_port: int, bus_port: int = 0, keep_token: bool = False
+) -> Iterator[Stack]:
     """The bus and the admin service, running. Whatever is spawned on it is killed on the way out."""
-    tokens = Tokens.from_environment(bus.HOST)
+    tokens = AccessTokens.from_environment(bus.HOST)
     try:
         logs.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FarflungError(f"cannot create {logs}: {error.strerror}; run this in a writable directory") from None
+    if keep_token:
+        tokens = tokens.kept_in(logs / ".admin-token")
     try:
         bus_port = 0 if redis else bus.free_port(bus_port)
     except OSError:
@@ -66,7 +71,7 @@ def local_stack(ledger: Ledger, redis: str | None, logs: Path, admin_port: int, 
     url = redis or f"redis://{bus.HOST}:{bus_port}"
     with ExitStack() as exits:
         exits.enter_context(signals_as_exits())
-        observer = Observer(ledger, Channel.open(url, ledger.manifest.run, BUS_TIMEOUT_S))
+        observer = Observer(ledger, Channel.open(url, ledger, BUS_TIMEOUT_S))
         exits.callback(observer.close)
         app = create_app(observer, tokens)
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from farflung.core.errors import FarflungError
+from farflung.schema.errors import FarflungError
 
 Role = Literal["learner", "service"]
 """A service is a synchronizer, the admin service or an admin command."""

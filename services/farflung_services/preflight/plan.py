@@ -2,73 +2,28 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from farflung.core.errors import UsageError
-from farflung.core.layout import default_fragments
-from farflung.core.settings import Settings
-from farflung.transport.store import CONNECTIONS_PER_OBJECT, PART_BYTES
+from farflung.schema.choices import CODEC_CHOICES
+from farflung.schema.errors import UsageError
+from farflung.schema.layout import default_fragments
+from farflung.schema.settings import Settings
+from farflung_services.preflight import transfers
+from farflung_services.preflight.budget import Budget, Traffic, make_budget
+from farflung_services.preflight.job import DAY_S, Job
+from farflung_services.preflight.rounds import CODE_S, Rounds
 
-WIRE_BITS = {"fp32": 29.6, "bf16": 12.4, "int8": 7.8, "int4": 3.65, "int2": 1.65}
-"""Bits a value after entropy coding, for Gaussian changes. Heavier tails take fewer."""
-CODED_PER_S = 150e6
-"""Values that one core encodes, decodes or merges in a second."""
-STORE_S = 0.03
-"""A request from a synchronizer to its bucket."""
-PAYLOAD_SHARE = 0.95
-"""What the IP and TCP headers leave of a link."""
-FIRST_WINDOW_BYTES = 14_600
-LARGEST_WINDOW_BYTES = 3 << 20
-MAX_LINK_LOAD = 0.5
 MAX_FRAGMENTS = 64
-TRANSFERS = 4
-"""Fragments that a learner moves at once in each direction."""
+"""Or four times the default for the model's size, if that is more."""
 ROUND_TRIPS = 4
-"""In a recommended interval. Two would just fit the overlap, but the steps taken during one are overwritten."""
+"""In a recommended interval. Two would just fit the overlap, but the steps taken during one are worth less."""
 NEARLY = 1.5
 """More fragments mean more requests, so the fewest that come this near to the shortest interval are enough."""
-ADAM_BYTES = 8
-LEARNER_BASE_BYTES = 45e6
+ADAM_BYTES = {"exact": 8, "bf16": 4}
+RANK_BASE_BYTES = 45e6
 """Clients, threads and their buffers."""
-DAY_S = 86_400
-
-
-@dataclass(frozen=True)
-class Job:
-    """The link is the slowest learner's, and the step the fastest's."""
-
-    parameters: int
-    step_s: float
-    learners: int
-    link_mbps: float
-    rtt_ms: float = 100.0
-    egress_usd_per_gb: float = 0.09
-    upload_usd_per_gb: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name, value, low, high in (
-            ("--parameters", self.parameters, 1, 1e14),
-            ("--step-s", self.step_s, 1e-4, DAY_S),
-            ("--learners", self.learners, 1, 1e5),
-            ("--link-mbps", self.link_mbps, 1e-3, 1e7),
-            ("--rtt-ms", self.rtt_ms, 0, 1e4),
-            ("--egress-usd-per-gb", self.egress_usd_per_gb, 0, 1e3),
-            ("--upload-usd-per-gb", self.upload_usd_per_gb, 0, 1e3),
-        ):
-            if not low <= value <= high:
-                raise UsageError(f"{name} {value:g} is impossible; it must be from {low:g} to {high:g}")
-
-    @property
-    def link_bytes_per_s(self) -> float:
-        return PAYLOAD_SHARE * self.link_mbps * 1e6 / 8
-
-    def transfer_s(self, size: float) -> float:
-        """One request on a connection that has been idle, so that its window starts small and doubles."""
-        rtt_s, rate = self.rtt_ms / 1000, self.link_bytes_per_s
-        if rtt_s:
-            connections = CONNECTIONS_PER_OBJECT if size > 2 * PART_BYTES else 1
-            rate = min(rate, connections * LARGEST_WINDOW_BYTES / rtt_s)
-        ramp = min(size, rate * rtt_s)
-        return rtt_s * max(1.0, math.log2(max(1.0, ramp / FIRST_WINDOW_BYTES))) + size / rate
+LEAST_SPARE = 0.1
+"""The share of a link that a join or a save gets, however much the rounds want."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +33,7 @@ class Plan:
     overlap: int
     shortest_sync_every: int
     """The smallest H that hides the communication with this many fragments."""
+    shortest_set_by: str
     hidden: bool
     interval_s: float
     """Between two versions of a fragment. Longer than H steps where the link cannot keep up."""
@@ -85,16 +41,35 @@ class Plan:
     """From a call until the slowest link's contribution is in."""
     round_trip_s: float
     """From a call until that learner has adopted the result."""
+    stages_s: dict[str, float]
+    """The parts of that."""
+    transfer_mbps: float
+    transfer_set_by: str
     link_load: float
     overwritten: float
     """The share of that learner's steps which it takes between sending a fragment and adopting the result."""
+    useful: float
+    """The share of its steps that merge: all where they are carried, and otherwise those that are not in flight."""
     contribution_bytes: int
     update_bytes: int
+    first_upload_s: float
+    """For the first learner to supply the initial weights, and as long again for the others to fetch them."""
     join_s: float
+    """At worst: the weights, the updates since their snapshot, and the learner's own saved optimizer."""
+    join_bytes: int
+    join_usd: float
+    save_s: float
+    last_send_s: float
+    """For a learner that is told to stop to upload all its unsent work."""
     learner_memory_bytes: int
-    """Host memory, on top of the training script's own."""
+    """Host memory of all its ranks, on top of the training script's own."""
+    rank_memory_bytes: int
+    """The most that one rank holds, which is at a join if there are several."""
+    node_memory_bytes: int
     synchronizer_memory_bytes: int
-    """Of all synchronizers together. A standby needs room for the fragments that it may take over."""
+    """Of all synchronizers together."""
+    one_synchronizer_memory_bytes: int
+    """With the fragments that it inherits when another fails."""
     synchronizer_cores: float
     bucket_bytes: int
     bytes_up_per_day: int
@@ -102,42 +77,35 @@ class Plan:
     bytes_saved_per_day: int
     bytes_down_per_day: int
     egress_usd_per_day: float
-
-
-def _sizes(job: Job, settings: Settings, fragments: int) -> tuple[float, float]:
-    values = job.parameters / fragments
-    return values * WIRE_BITS[settings.upload_codec] / 8, values * WIRE_BITS[settings.download_codec] / 8
-
-
-def _times_s(job: Job, settings: Settings, fragments: int) -> tuple[float, float]:
-    """A message takes half a round trip to arrive, and on average waits as long behind the previous request."""
-    up, down = _sizes(job, settings, fragments)
-    rtt_s, code_s = job.rtt_ms / 1000, job.parameters / fragments / CODED_PER_S
-    answer = rtt_s + job.step_s / 2 + code_s + job.transfer_s(up) + rtt_s + STORE_S + code_s
-    merge = (job.learners + 1) * code_s + 3 * STORE_S
-    adopt = 2 * rtt_s + job.transfer_s(down) + code_s + job.step_s / 2
-    return answer, answer + merge + adopt
-
-
-def _busy_s(job: Job, settings: Settings, fragments: int) -> float:
-    """The time in each interval for which the link's busier direction, or all the learner's transfers, are in use."""
-    size = max(_sizes(job, settings, fragments))
-    requests_s = job.rtt_ms / 1000 + job.transfer_s(size)  # an update's record is read first
-    return fragments * max(size / job.link_bytes_per_s, requests_s / TRANSFERS)
-
-
-def _interval_steps(job: Job, settings: Settings, fragments: int, round_trips: int) -> int:
-    """The shortest that holds so many round trips, and leaves room on the link for saves and for catching up."""
-    round_trip = math.ceil(_times_s(job, settings, fragments)[1] / job.step_s)
-    return max(round_trips * round_trip, math.ceil(_busy_s(job, settings, fragments) / MAX_LINK_LOAD / job.step_s))
+    """Downloads and uploads."""
+    upload_usd_per_day: float
+    run: Budget | None
+    """Needs `total_tokens` and the tokens in a step."""
 
 
 def _choose_fragments(job: Job, settings: Settings) -> int:
     fewest = default_fragments(job.parameters)
-    counts = range(fewest, max(fewest, MAX_FRAGMENTS) + 1)
-    intervals = {count: _interval_steps(job, settings, count, ROUND_TRIPS) for count in counts}
+    counts = range(fewest, max(fewest, min(4096, max(4 * fewest, MAX_FRAGMENTS))) + 1)
+    intervals = {count: Rounds(job, settings, count).needs(ROUND_TRIPS)[0] for count in counts}
     enough = max(settings.sync_every, NEARLY * min(intervals.values()))
     return next(count for count, steps in intervals.items() if steps <= enough)
+
+
+def _learner_memory(rounds: Rounds, in_flight: int, ranks: int) -> int:
+    """What so many of a learner's ranks hold together."""
+    job, values, fragments = rounds.job, rounds.values, rounds.fragments
+    # The published copy and the error feedback; two captures; the feedback of the rounds in flight.
+    share = (5 * job.parameters + 4 * values * min(2, fragments) + in_flight * values) / job.ranks
+    carried = math.ceil(fragments * ranks / job.ranks)
+    payloads = min(carried, in_flight) * rounds.up_bytes
+    joining = min(carried, ranks) * 4 * values if job.ranks > 1 else 0
+    return round(ranks * (RANK_BASE_BYTES + share) + max(payloads, joining))
+
+
+def _synchronizer_memory(rounds: Rounds, in_flight: int, fragments: int) -> int:
+    """Beside the outer state, the sum and the held contributions of each open round."""
+    open_round = 4 * rounds.values + min(rounds.job.learners * rounds.up_bytes, 4 * rounds.values)
+    return round(fragments * rounds.state_bytes + min(in_flight, fragments) * open_round)
 
 
 def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Plan:
@@ -145,58 +113,97 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
     if settings.mode != "decoupled":
         raise UsageError("a plan is for decoupled mode, in which learners train during a round; leave mode out")
     fragments = settings.fragments or _choose_fragments(job, settings)
-    shortest, recommended = (_interval_steps(job, settings, fragments, trips) for trips in (2, ROUND_TRIPS))
+    rounds = Rounds(job, settings, fragments)
+    (shortest, set_by), (recommended, _) = rounds.needs(2), rounds.needs(ROUND_TRIPS)
     sync_every = settings.sync_every if fixed_interval else max(settings.sync_every, recommended)
     overlap = sync_every // 2 if settings.overlap is None else settings.overlap
-    (up, down), (answer_s, round_trip_s) = _sizes(job, settings, fragments), _times_s(job, settings, fragments)
-    busy_s = _busy_s(job, settings, fragments)
-    interval_s = max(sync_every * job.step_s, round_trip_s, busy_s)
-    intervals, values = job.learners * DAY_S / interval_s, job.parameters / fragments
-    save = ADAM_BYTES * job.parameters if settings.save_every else 0
+    up, down, round_trip_s = rounds.up_bytes, rounds.down_bytes, rounds.round_trip_s
+    interval_s = max(sync_every * job.step_s, rounds.shortest_interval_s)
+    useful = 1.0 if settings.carries else max(0.0, 1 - round_trip_s / interval_s)
+    in_flight = min(fragments, math.ceil(fragments * round_trip_s / interval_s))
+
+    def spare(size: float) -> float:
+        """What the rounds leave of the links. They go on during a join, which has to catch up with them."""
+        link = min(job.nodes * transfers.bytes_per_s(job.link_mbps), transfers.bytes_per_s(job.site_mbps))
+        return max(LEAST_SPARE, 1 - fragments * size / interval_s / link)
+
+    save = ADAM_BYTES[settings.save_precision] * job.parameters if settings.save_every else 0
+    saving_s = transfers.all_at_once_s(job, save / job.ranks, job.ranks) if save else 0.0
+    weights_s = transfers.all_at_once_s(job, 4 * rounds.values, fragments)
+    updates_s = transfers.all_at_once_s(job, down, fragments) + job.parameters * CODE_S / job.ranks
+    join_bytes = 4 * job.parameters + settings.snapshot_every * down * fragments + save
+    kept = settings.keep_versions + settings.snapshot_every
+    a_round = job.learners * up + down
+    bucket_bytes = job.learners * save + fragments * (
+        kept * a_round + (kept // settings.snapshot_every + 1) * rounds.state_bytes
+    )
+    if settings.checkpoint_every_tokens is not None:  # each pins a snapshot, and on average half the rounds to the next
+        bucket_bytes += (
+            settings.keep_checkpoints * fragments * (rounds.state_bytes + settings.snapshot_every / 2 * a_round)
+        )
+    intervals = job.learners * DAY_S / interval_s
     sent, received = intervals * up * fragments, intervals * down * fragments
     saved = intervals * save / max(1, settings.save_every)
-    kept = settings.keep_versions + settings.snapshot_every
-    in_flight = min(fragments, math.ceil(fragments * round_trip_s / interval_s))
+    rate, rate_set_by = transfers.transfer_rate(job, max(up, down))
     return Plan(
         sync_every=sync_every,
         fragments=fragments,
         overlap=overlap,
         shortest_sync_every=shortest,
+        shortest_set_by=set_by,
         hidden=sync_every >= shortest and round_trip_s <= overlap * job.step_s * (1 + 1e-9),
         interval_s=interval_s,
-        answer_s=answer_s,
+        answer_s=rounds.answer_s,
         round_trip_s=round_trip_s,
-        link_load=busy_s / interval_s,
+        stages_s=rounds.stages_s,
+        transfer_mbps=8 * rate / 1e6,
+        transfer_set_by=rate_set_by,
+        link_load=rounds.link_busy_s / interval_s,
         overwritten=round_trip_s / interval_s,
+        useful=useful,
         contribution_bytes=round(up),
         update_bytes=round(down),
-        join_s=(4 * job.parameters + settings.snapshot_every * down * fragments + save) / job.link_bytes_per_s,
-        # The published copy and the error feedback; two captures; the feedback and payloads of rounds in flight.
-        learner_memory_bytes=round(
-            LEARNER_BASE_BYTES + 5 * job.parameters + 4 * values * min(2, fragments) + in_flight * (values + up)
+        first_upload_s=weights_s,
+        join_s=(weights_s + settings.snapshot_every * updates_s + saving_s) / spare(down),
+        join_bytes=round(join_bytes),
+        join_usd=join_bytes * job.egress_usd_per_gb / 1e9,
+        save_s=saving_s / spare(up),
+        # Fragments upload while the next ones are encoded.
+        last_send_s=max(
+            rounds.code_s + transfers.all_at_once_s(job, up, fragments),
+            job.parameters * CODE_S / job.ranks + transfers.transfer_s(job, up),
         ),
-        # Parameters, momentum and residual; the sum and the held contributions of each open round.
-        synchronizer_memory_bytes=round(
-            12 * job.parameters + in_flight * (4 * values + min(job.learners * up, 4 * values))
+        learner_memory_bytes=_learner_memory(rounds, in_flight, job.ranks),
+        rank_memory_bytes=_learner_memory(rounds, in_flight, 1),
+        node_memory_bytes=_learner_memory(rounds, in_flight, math.ceil(job.ranks / job.nodes)),
+        synchronizer_memory_bytes=_synchronizer_memory(rounds, in_flight, fragments),
+        one_synchronizer_memory_bytes=_synchronizer_memory(
+            rounds, in_flight, math.ceil(fragments / max(1, job.synchronizers - 1))
         ),
-        synchronizer_cores=(2 * job.learners + 1) * job.parameters / CODED_PER_S / interval_s,
-        bucket_bytes=round(
-            kept * fragments * (job.learners * up + down)
-            + (kept // settings.snapshot_every + 1) * 12 * job.parameters
-            + job.learners * save
-        ),
+        synchronizer_cores=rounds.synchronizer_cpu_s / interval_s,
+        bucket_bytes=round(bucket_bytes),
         bytes_up_per_day=round(sent),
         bytes_saved_per_day=round(saved),
         bytes_down_per_day=round(received),
         egress_usd_per_day=(received * job.egress_usd_per_gb + (sent + saved) * job.upload_usd_per_gb) / 1e9,
+        upload_usd_per_day=(sent + saved) * job.upload_usd_per_gb / 1e9,
+        run=make_budget(rounds, sync_every, useful, Traffic(2 * weights_s, join_bytes, save, bucket_bytes)),
     )
 
 
-def parse_count(text: str) -> int:
-    """A number of parameters as people write it: 125M, 1.3B, 7e9 or 1,000,000."""
-    digits = text.strip().replace(",", "").replace("_", "")
-    scale = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}.get(digits[-1:].upper())
-    try:
-        return round(float(digits[:-1]) * scale if scale else float(digits))
-    except (ValueError, OverflowError):
-        raise UsageError(f"{text!r} is not a number of parameters; write it like 125M, 1.3B or 7e9") from None
+class CodecOffer(NamedTuple):
+    codec: str
+    egress_usd_per_day: float
+    loss_percent: float
+    """What the quality study's small models lose by it, against `int4`."""
+
+
+def codec_offers(job: Job, settings: Settings, found: Plan) -> list[CodecOffer]:
+    """Each codec that the study has measured, both ways, at the plan's own H and P. The dearest comes first."""
+    offers = []
+    for name, choice in CODEC_CHOICES.items():
+        if choice.loss_percent is not None:
+            same = {"sync_every": found.sync_every, "fragments": found.fragments}
+            other = settings.model_copy(update=same | {"upload_codec": name, "download_codec": name})
+            offers.append(CodecOffer(name, make_plan(job, other, True).egress_usd_per_day, choice.loss_percent))
+    return sorted(offers, key=lambda offer: offer.loss_percent)

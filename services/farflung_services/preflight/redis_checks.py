@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import redis
 
-from farflung.core.errors import AccessError, FarflungError
 from farflung.ledger.channel import ANNOUNCEMENTS, LEARNERS, PROGRESS, SYNCHRONIZERS
-from farflung.transport.bus import RedisBus
+from farflung.schema.errors import AccessError, FarflungError
+from farflung.transport.bus.redis_bus import RedisBus
 from farflung.transport.urls import require_redis_url
 from farflung_services.preflight.findings import Finding, Role, failure, latency, tls
 
@@ -64,15 +64,24 @@ def judge_server(info: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("Redis version", "ok", version)
     if (policy := info.get("maxmemory_policy")) is None:
         yield Finding("Redis eviction", "warning", "the server does not say", f"{unknown}maxmemory-policy noeviction")
-    elif policy != "noeviction":
-        detail = f"{policy} can remove a stream or a lease"
-        yield Finding("Redis eviction", "failed", detail, "set maxmemory-policy to noeviction")
     else:
-        yield Finding("Redis eviction", "ok", policy)
+        yield _eviction(str(policy), limited=info.get("maxmemory") != 0)
     if info.get("cluster_enabled"):
         yield Finding("Redis role", "failed", "it is in cluster mode", "use a single primary, or Sentinel")
     elif info.get("role") == "slave":
         yield Finding("Redis role", "failed", "it is a replica", "give FARFLUNG_REDIS the primary, or its Sentinels")
+
+
+def _eviction(policy: str, limited: bool) -> Finding:
+    name = "Redis eviction"
+    if policy == "noeviction":
+        return Finding(name, "ok", policy)
+    if policy.startswith("volatile-"):
+        return Finding(name, "ok", f"{policy}, which evicts only keys with a time to live, and a run has none")
+    if not limited:
+        return Finding(name, "ok", f"{policy}, but with no maxmemory nothing is evicted")
+    detail = f"{policy} can remove a stream or a lease when memory is full, which costs a run a few seconds each time"
+    return Finding(name, "warning", detail, "set maxmemory-policy to noeviction or volatile-lru")
 
 
 def _permissions(name: str, bus: RedisBus, role: Role) -> Finding:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from farflung.core import keys
-from farflung.core.errors import AccessError, CorruptError, FarflungError, NotFoundError
 from farflung.ledger.ledger import Ledger
-from farflung.transport.store import QUICK, Store
+from farflung.schema import keys
+from farflung.schema.errors import AccessError, CorruptError, FarflungError, NotFoundError
+from farflung.transport.store.interface import QUICK, Store
 from farflung.transport.urls import open_store
 from farflung_services.preflight.findings import Finding, Role, failure, latency, tls
 
@@ -42,6 +42,7 @@ def check_store(url: str | None, role: Role, most_bytes: int) -> Iterator[Findin
         "run": lambda name: _run(name, store),
         "store permissions": lambda name: _permissions(name, store, role),
         "create-only writes": lambda name: _create_only(name, store, scratch),
+        "store versioning": lambda name: _versioning(name, store, role),
         "store latency": lambda name: latency(
             name, lambda: store.exists(keys.MANIFEST), 100 if role == "service" else 1000, slow
         ),
@@ -110,6 +111,25 @@ def _create_only(name: str, store: Store, key: str) -> Finding:
         "for Google Cloud Storage use a gs:// URL; otherwise use another store, or create the run with "
         "--set single_synchronizer=true and never start a second one",
     )
+
+
+def _versioning(name: str, store: Store, role: Role) -> Finding:
+    try:
+        kept = store.retention()
+    except AccessError:
+        if role == "learner":
+            return Finding(name, "ok", "not checked, since a learner need not read the bucket's settings")
+        needed = (
+            "storage.buckets.get"
+            if store.url.startswith("gs://")
+            else "s3:GetBucketVersioning and s3:GetLifecycleConfiguration"
+        )
+        remedy = f"allow them {needed}, or check by hand that the bucket keeps no deleted objects"
+        return Finding(name, "warning", "these credentials may not read the bucket's settings", remedy)
+    if not kept:
+        return Finding(name, "ok", "deleting frees the space")
+    detail = f"deleted payloads are still billed: {'; '.join(setting.cause for setting in kept)}"
+    return Finding(name, "warning", detail, "; ".join(setting.remedy for setting in kept))
 
 
 def _bandwidth(name: str, store: Store, key: str, most_bytes: int) -> Finding:

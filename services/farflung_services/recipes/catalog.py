@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.recipes.gpt import GPTRecipe
 from farflung_services.recipes.moe import MoERecipe
 from farflung_services.recipes.recipe import Recipe

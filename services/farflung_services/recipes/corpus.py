@@ -1,5 +1,6 @@
 """Text to train on, as bytes, with a part held out."""
 
+import codecs
 import os
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -9,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from farflung.core.errors import UsageError
-from farflung.core.settings import plain_text
+from farflung.schema.errors import UsageError
+from farflung.schema.parsing import plain_text
 
 LIBRARY_BYTES = 4 << 20
 MAX_BYTES = 1 << 30
@@ -57,9 +58,13 @@ def _read(files: Iterable[Path], limit: int) -> bytearray:
     for path in files:
         try:
             with path.open("rb") as file:
-                if b"\0" in plain_text(head := file.read(4096)):  # not text
+                if _is_binary(head := file.read(4096)):
                     continue
-                content = plain_text(head + file.read(min(os.fstat(file.fileno()).st_size, 4 * limit) or limit))
+                data = head + file.read(min(os.fstat(file.fileno()).st_size, 4 * limit) or limit)
+            # The recipes train on bytes, so text in an older encoding, such as Latin-1, passes through as it is.
+            content = plain_text(data, "surrogateescape").encode(errors="surrogateescape")
+        except UnicodeDecodeError as error:
+            raise UsageError(f"{path} is damaged {error.encoding} text ({error.reason}); save it as UTF-8") from None
         except OSError as error:
             raise UsageError(
                 f"cannot read {path}: {error.strerror}; pass --data a plain text file, or a folder of them"
@@ -70,6 +75,11 @@ def _read(files: Iterable[Path], limit: int) -> bytearray:
             break
     del text[limit:]
     return text
+
+
+def _is_binary(head: bytes) -> bool:
+    """Text holds no zeros. A file that starts with one, such as a file of token ids, could pass for UTF-16."""
+    return "\0" in plain_text(head) or (0 in head[:2] and not head.startswith(codecs.BOM_UTF32_BE))
 
 
 def _split(text: Tensor) -> Corpus:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 
 SIDE = 28
 HELD_OUT_EVERY = 10

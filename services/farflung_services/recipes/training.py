@@ -6,7 +6,7 @@ import time
 import torch
 
 import farflung
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.recipes.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def train(
     device: str | None = None,
 ) -> None:
     """Train as one learner of a run, until it finishes."""
-    model = recipe.build_model().to(_usable_device(device))
+    model = recipe.build_model().to(usable_device(device))
     optimizer = recipe.build_optimizer(model)
     batches = recipe.batches(0)
     with farflung.join(
@@ -55,7 +55,7 @@ def train(
     log.info("%s: done after %d steps (%s)", run.name, run.steps, run.stop_reason)
 
 
-def _usable_device(name: str | None) -> torch.device:
+def usable_device(name: str | None) -> torch.device:
     name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).strip().lower()
     try:
         probe = torch.zeros(1, device=name)

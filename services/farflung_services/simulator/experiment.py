@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from farflung.core.settings import Settings
+from farflung.schema.settings import Settings
 from farflung_services.simulator.failures import DAY_S, Availability, Cluster, Hardware, Shift, availability, shifts
-from farflung_services.simulator.rounds import Rounds, run_rounds
+from farflung_services.simulator.rounds import MOST_LEARNERS, Rounds, run_rounds
 
 FAILURES = 20_000
 """Enough for figures that vary by about half a point between seeds."""
 SHORTEST_S = 7200.0
 LONGEST_S = 3650 * DAY_S
-LEARNER_STEPS = 60_000
-"""The round logic hears every step of every learner, so it runs for about this many."""
+LEARNER_STEPS = 30_000
+"""The rounds are simulated with real learners, so only for about this many of their steps in all."""
 FEWEST_INTERVALS = 4
 
 
@@ -37,7 +37,9 @@ class Experiment:
 
     def rounds(self, cluster: Cluster) -> Rounds:
         """Over the start of the tape."""
-        steps = max(FEWEST_INTERVALS * self.settings.sync_every, LEARNER_STEPS // max(8, cluster.learners))
+        steps = max(
+            FEWEST_INTERVALS * self.settings.sync_every, LEARNER_STEPS // max(8, min(MOST_LEARNERS, cluster.learners))
+        )
         steps = int(min(steps, self.span_s(cluster) / self.step_s))
         tape = shifts(self.hardware, cluster, steps * self.step_s, self.seed)
         return run_rounds(tape, cluster.learners, self.settings, steps, self.step_s, self.flight_steps)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.simulator.experiment import Experiment, ways
 from farflung_services.simulator.failures import Cluster
 

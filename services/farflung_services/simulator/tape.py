@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from farflung.core.errors import UsageError
+from farflung.schema.errors import UsageError
 from farflung_services.simulator.failures import Shift
 
 

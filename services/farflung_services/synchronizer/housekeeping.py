@@ -1,21 +1,26 @@
-"""The synchronizer's periodic clean-up."""
+"""The synchronizer's periodic clean-up and checkpoints."""
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 
-from apscheduler.schedulers.background import BackgroundScheduler
-
-from farflung.core.control import Control
-from farflung.core.errors import FarflungError
-from farflung.core.roster import KEPT_ABSENT
+from farflung.ledger.autopin import AutoPinner
 from farflung.ledger.channel import LEARNERS, LEASE_S, SYNCHRONIZERS, Channel
 from farflung.ledger.cleanup import Cleaner
 from farflung.ledger.ledger import Ledger
-from farflung.transport.runtime import Outage
+from farflung.protocol.coordinator.membership import KEPT_ABSENT
+from farflung.protocol.liveness import is_live
+from farflung.schema.control import ControlState
+from farflung.schema.errors import CorruptError, FarflungError
+from farflung_services.synchronizer.health import Health
+from farflung_services.synchronizer.scheduling import Scheduler
 
 log = logging.getLogger(__name__)
 
 PAYLOADS_S = 2.0
+RETRY_S = 60.0
+LAST_TRIES = 3
 STRAYS_S = 30.0
 
 
@@ -23,21 +28,68 @@ class Housekeeping:
     """`view` gives the control state and the version of each fragment that this synchronizer owns."""
 
     def __init__(
-        self, ledger: Ledger, channel: Channel, author: str, view: Callable[[], tuple[Control, Mapping[int, int]]]
+        self,
+        ledger: Ledger,
+        channel: Channel,
+        author: str,
+        health: Health,
+        view: Callable[[], tuple[ControlState, Mapping[int, int]]],
+        scheduler: Scheduler,
     ) -> None:
         self._cleaner, self._channel, self._view = Cleaner(ledger, author), channel, view
+        self._health, self._runtime = health, ledger.runtime
+        self._failing: set[Callable[[], None]] = set()
         self._cleaned: dict[int, object] = {}
-        self._scheduler = BackgroundScheduler(timezone="UTC", logger=_quiet_logger())
+        self._scheduler = scheduler
+        self._pinner, self._ledger, self._author = AutoPinner(ledger, author), ledger, author
+        self._pin_failure: tuple[float, FarflungError] | None = None
 
     def start(self) -> None:
-        for job, seconds in ((self.payloads, PAYLOADS_S), (self.strays, STRAYS_S)):
-            outage = Outage(log, "clean-up", "Clean-up will try again")
-            self._scheduler.add_job(_attempt, "interval", (job, outage), seconds=seconds, misfire_grace_time=None)
-        self._scheduler.start()
+        jobs = {self.payloads: PAYLOADS_S, self.strays: STRAYS_S, self.checkpoints: self._runtime.timing.poll_s}
+        for job, seconds in jobs.items():
+            self._scheduler.every(seconds, partial(self.attempt, job))
 
     def stop(self) -> None:
-        if self._scheduler.running:
-            self._scheduler.shutdown(wait=False)
+        self._scheduler.stop()
+
+    def attempt(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except FarflungError as error:
+            self._failing.add(job)
+            self._health.failed("clean-up", error, self._runtime.now())
+        else:
+            self._failing.discard(job)
+            if not self._failing:
+                self._health.worked("clean-up")
+
+    def checkpoints(self) -> None:
+        """The owner of the first fragment takes them. An attempt may read the whole model, so damage earns a rest."""
+        control, versions = self._view()
+        if 0 not in versions:
+            return
+        if self._pin_failure and self._runtime.now() < self._pin_failure[0]:
+            raise self._pin_failure[1].with_traceback(None)
+        try:
+            self._pinner.on_the_way(control, versions[0])
+            self._pinner.at_the_end(control)
+        except CorruptError as error:
+            self._pin_failure = (self._runtime.now() + RETRY_S, error)
+            raise
+
+    def finish(self) -> None:
+        """For a synchronizer that leaves a finished run. One with no fragments may be the only one left."""
+        control, versions = self._view()
+        if 0 in versions or not versions:
+            pinner = AutoPinner(self._ledger, self._author)  # the scheduler's thread may still be using the other
+            try:
+                for _ in range(LAST_TRIES):
+                    if not pinner.at_the_end(control):
+                        break
+            except FarflungError as error:
+                log.warning("the end has no checkpoint: %s. Pin one with `farflung checkpoint NAME`", error)
+        with suppress(FarflungError):
+            self.payloads()
 
     def payloads(self) -> None:
         """Listing costs money, so a fragment is looked at only when something may have become garbage."""
@@ -53,27 +105,9 @@ class Housekeeping:
         control, versions = self._view()
         if 0 not in versions:
             return
-        bus, timeout_s = self._channel.bus, control.settings.learner_timeout_s
+        bus = self._channel.bus
         posts = sorted(self._channel.learners(), key=lambda post: post[0])
-        absent = [progress.learner for age_s, progress in posts if age_s >= timeout_s or progress.state == "left"]
+        absent = [heartbeat.learner for age_s, heartbeat in posts if not is_live(heartbeat, age_s, control.settings)]
         bus.unpost(LEARNERS, absent[KEPT_ABSENT:])
         bus.unpost(SYNCHRONIZERS, [name for name, (age_s, _) in bus.board(SYNCHRONIZERS).items() if age_s > LEASE_S])
-        live = {progress.learner for _, progress in posts} - set(absent)
-        self._cleaner.strays(live if posts else None)  # an empty board may only have been flushed
-
-
-def _attempt(job: Callable[[], None], outage: Outage) -> None:
-    try:
-        job()
-    except FarflungError as error:
-        outage.failed(error)
-    else:
-        outage.worked()
-
-
-def _quiet_logger() -> logging.Logger:
-    """APScheduler reports every run, and every run that a slow one made it skip."""
-    logging.getLogger("apscheduler.executors.default").setLevel(logging.ERROR)
-    logger = log.getChild("scheduler")
-    logger.setLevel(logging.ERROR)
-    return logger
+        self._cleaner.strays(live={heartbeat.learner for _, heartbeat in posts} - set(absent))

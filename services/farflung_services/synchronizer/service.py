@@ -7,68 +7,97 @@ from contextlib import suppress
 
 import torch
 
-from farflung.core import events as e
-from farflung.core import keys
-from farflung.core.control import Control
-from farflung.core.errors import ConflictError, FarflungError, NewerFormatError, UsageError
-from farflung.core.messages import Amended, Committed, Progress, Pulse
-from farflung.core.records import Genesis
-from farflung.core.sharing import UNLIMITED
-from farflung.core.wire import check_name
 from farflung.ledger.channel import ANNOUNCEMENTS, PROGRESS, Channel
+from farflung.ledger.connecting import ABSENCE_S, ride_out
 from farflung.ledger.ledger import Ledger, require_create_only
-from farflung.transport.runtime import Outage, Worker
+from farflung.protocol.coordinator import events as e
+from farflung.protocol.coordinator.sharing import UNLIMITED
+from farflung.schema import keys
+from farflung.schema.control import ControlState
+from farflung.schema.errors import (
+    AccessError,
+    ConflictError,
+    CorruptError,
+    FarflungError,
+    NewerFormatError,
+    UnavailableError,
+    UsageError,
+)
+from farflung.schema.messages import ActionRecorded, Committed, Heartbeat, Lease, SynchronizerHeartbeat
+from farflung.schema.records import Genesis
+from farflung.schema.wire import check_name
+from farflung.transport.runtime import Worker
+from farflung.transport.store.interface import connections_for
 from farflung_services.synchronizer.driver import Driver
+from farflung_services.synchronizer.health import Duty, Health
 from farflung_services.synchronizer.housekeeping import Housekeeping
 from farflung_services.synchronizer.peers import Peers
+from farflung_services.synchronizer.recording import Recorder
+from farflung_services.synchronizer.scheduling import Scheduler, WallClockScheduler
 
 log = logging.getLogger(__name__)
 
-TICK_S = 0.025
-RENEW_S = 0.3
-POLL_S = 1.0
-LISTEN_S = 0.5
 HUNG_S = 30.0
 STOP_S = 2.0
+_PROBES: dict[Duty, tuple[str, ...]] = {
+    "write": ("updates/probe", "commits/probe"),
+    "record": ("admin/probe",),
+    "read": (),
+    "fetch": (),
+}
+"""The duties that only an owner of fragments does, with keys that no reader looks for."""
 
 
 class Synchronizer:
     def __init__(
-        self, ledger: Ledger, channel: Channel, *, name: str | None = None, max_fragments: int | None = None
+        self,
+        ledger: Ledger,
+        channel: Channel,
+        *,
+        name: str | None = None,
+        max_fragments: int | None = None,
+        cores: int | None = None,
+        follow: bool = False,
+        scheduler: Scheduler | None = None,
     ) -> None:
         if max_fragments is not None and max_fragments < 1:
             raise UsageError(f"a synchronizer cannot hold at most {max_fragments} fragments; give 1 or more")
         host = re.sub(r"[^A-Za-z0-9]+", "-", socket.gethostname()).strip("-")[:40] or "sync"
-        self.name = check_name(name or f"{host}-{ledger.runtime.token()[:6]}", "synchronizer name")
+        self.name = check_name(name or f"{host}-{ledger.runtime.nonce()[:6]}", "synchronizer name")
         self._ledger, self._channel, self._capacity = ledger, channel, max_fragments or UNLIMITED
-        self._peers = Peers(channel, ledger.runtime)
-        self._store = Outage(log, "the store", "Nothing commits until that is mended")
-        self._bus = Outage(log, "Redis", "No round is called until it is back")
+        self._timing = ledger.runtime.timing
+        self._cores, self._follow = cores or ledger.runtime.cores, follow
+        ledger.store.connections = connections_for(self._cores)
+        self._peers = Peers(channel, ledger.runtime, follow)
+        self._health = Health()
+        self._unreadable: set[tuple[int, str]] = set()
         self._fault = ""
         self._fragments = 0
         self._driver: Driver | None = None
         self._workers: list[Worker] = []
         self._stopped = False
-        self._fatal: FarflungError | None = None
-        self.housekeeping = Housekeeping(ledger, channel, self.name, self._owned)
+        self.fatal: FarflungError | None = None
+        self.housekeeping = Housekeeping(
+            ledger, channel, self.name, self._health, self._owned, scheduler or WallClockScheduler()
+        )
 
     def run(self, linger: bool = False) -> None:
         """Work until stopped or, unless `linger`, until the run is finished."""
-        torch.set_num_threads(1)  # fragments merge side by side, each in chunks too small to share out
-        self.start()
+        torch.set_num_threads(1)  # we share the chunks out ourselves, and one is too small to share
+        runtime = self._ledger.runtime
+        ride_out(self.start, runtime, runtime.now() + ABSENCE_S)
         try:
             self.housekeeping.start()
             while not self._stopped and (linger or not self.finished()):
-                self._ledger.runtime.sleep(2 * TICK_S)
+                self._ledger.runtime.sleep(2 * self._timing.tick_s)
             self.housekeeping.stop()
             if self.finished():
                 log.info("the run is finished")
-                with suppress(FarflungError):
-                    self.housekeeping.payloads()
+                self.housekeeping.finish()
         finally:
             self.close()
-        if self._fatal:
-            raise self._fatal
+        if self.fatal:
+            raise self.fatal
 
     def start(self) -> None:
         ledger, settings = self._ledger, self._ledger.manifest.settings
@@ -76,15 +105,16 @@ class Synchronizer:
         require_create_only(ledger.store, settings, ledger.runtime)
         if settings.single_synchronizer:
             self._peers.require_alone()
-        known: list[e.Event] = [e.Counted(lease.tally) for _, lease in self._channel.leases()]
-        heads = ledger.heads()
-        known += [e.Counted(head.tally) for head in heads]
-        known += [e.Heard(progress, age_s) for age_s, progress in self._channel.learners()]
+        known: list[e.Event] = [e.TokenCountReceived(lease.token_count) for _, lease in self._channel.leases()]
+        heads = ledger.heads(readable=True)
+        known += [e.TokenCountReceived(head.token_count) for head in heads]
+        known += [e.HeartbeatReceived(heartbeat, age_s) for age_s, heartbeat in self._channel.learners()]
         self._fragments = len(heads)
-        self._driver = Driver(ledger, self._channel, self.name, self._failed)
+        self._driver = Driver(ledger, self._channel, self.name, self._health, self._failed, self._cores, self._follow)
         self._driver.tell(*known)
+        self._recorder = Recorder(ledger, self.name, self._driver, self._health)
         self._poller = ledger.runtime.spawn("poll", self._poll)
-        turns = {"listen": self._listen, "lease": self._renew, "tick": self._tick}
+        turns = {"listen": self._listen, "lease": self._renew, "tick": self._tick, "record": self._recorder.turn}
         self._workers = [self._poller, *(ledger.runtime.spawn(name, turn) for name, turn in turns.items())]
         log.info("synchronizer %s serves %s", self.name, ledger.store.url)
 
@@ -98,7 +128,9 @@ class Synchronizer:
             worker.stop(STOP_S)
         self.driver.stop(STOP_S)
         with suppress(FarflungError):
-            self._channel.renew(self.driver.lease(0, "").model_copy(update={"rounds": ()}))
+            self._channel.renew(self.driver.lease(0).model_copy(update={"rounds": (), "following": (), "problem": ""}))
+        if not self.fatal and not self._health.problem:
+            self._recorder.finish()
 
     @property
     def driver(self) -> Driver:
@@ -112,80 +144,111 @@ class Synchronizer:
         return self._driver is None or self._ledger.runtime.now() - self._driver.decided_at < HUNG_S
 
     def problem(self) -> str:
-        return "starting" if self._driver is None else self._store.problem or self._bus.problem
+        return "starting" if self._driver is None else self._health.problem
 
-    def _owned(self) -> tuple[Control, dict[int, int]]:
-        return self.driver.control, {shard.index: shard.head.version for shard in self.driver.shards()}
+    def _owned(self) -> tuple[ControlState, dict[int, int]]:
+        return self.driver.control, {owned.index: owned.head.version for owned in self.driver.owned_fragments()}
 
     def _failed(self, error: Exception) -> None:
         if isinstance(error, ConflictError | NewerFormatError):
-            self._fatal, self._stopped = error, True
-        elif not isinstance(error, FarflungError):
+            self.fatal, self._stopped = error, True
+        elif not isinstance(error, FarflungError | OSError):
             log.error("unexpected error", exc_info=error)
-        elif str(error) != self._fault and not self._store.problem:
+        elif str(error) != self._fault and not self._health.problem:
             self._fault = str(error)
             log.warning("%s. Trying again", error)
 
     def _tick(self) -> float:
         self.driver.tell()
-        return TICK_S
+        return self._timing.tick_s
 
     def _listen(self) -> float:
         try:
-            messages = self._channel.listen(self._cursors, LISTEN_S)
-        except FarflungError:
-            self.driver.tell(e.Deaf())
-            return RENEW_S
+            messages = self._channel.listen(self._cursors, self._timing.listen_s)
+        except FarflungError as error:
+            self._health.failed("listen", error, self._ledger.runtime.now())
+            self.driver.tell(e.BusUnavailable())
+            return self._timing.renew_s
+        self._health.worked("listen")
         events: list[e.Event] = []
         for message in messages:
             match message:
-                case Progress():
-                    events.append(e.Heard(message))
-                case Pulse(tally=tally):
-                    events.append(e.Counted(tally))
-                case Amended(position=position) if position > self.driver.control.position:
+                case Heartbeat():
+                    events.append(e.HeartbeatReceived(message))
+                case SynchronizerHeartbeat(token_count=token_count):
+                    events.append(e.TokenCountReceived(token_count))
+                case ActionRecorded(position=position) if position > self.driver.control.position:
                     self._poller.wake()
                 case Committed(fragment=fragment, version=version):
-                    for shard in self.driver.shards():
-                        if shard.index == fragment:
-                            self.driver.drop(shard, version)
+                    self.driver.heard_of_commit(fragment, version)
         self.driver.tell(*events)
         return 0.0
 
     def _renew(self) -> float:
         driver = self.driver
-        lease = driver.lease(0 if self._store.problem else self._capacity, self._store.problem)
+        try:
+            # First, so that the lease does not tell of an outage that is over.
+            self._channel.announce(driver.pulse())
+        except FarflungError as error:
+            self._health.failed("lease", error, self._ledger.runtime.now())
+        else:
+            self._health.worked("lease")
+        lease = driver.lease(self._capacity)
         try:
             self._peers.renew(lease)
-            self._channel.announce(Pulse(tally=lease.tally))
         except FarflungError as error:
-            self._bus.failed(error)
-            return RENEW_S
-        self._bus.worked()
-        driver.own(self._peers.share(self.name, self._fragments, [shard.index for shard in driver.shards()]))
-        return RENEW_S
+            self._health.failed("lease", error, self._ledger.runtime.now())
+            self._health.forget("listen")  # Redis is away for everyone, so that is no reason to hand over
+            return self._timing.renew_s
+        self._note_unreadable(lease)
+        share = self._peers.share(self.name, self._fragments, [owned.index for owned in driver.owned_fragments()])
+        driver.own(share, set(self._peers.to_follow(self.name, self._fragments)) - share)
+        return self._peers.next_renewal_s()
+
+    def _note_unreadable(self, lease: Lease) -> None:
+        """A round that failed for contributions that we cannot read may succeed in another synchronizer."""
+        blocked = {(view.fragment, view.unread[0].key): view for view in lease.rounds if view.obstacle == "unreadable"}
+        if fresh := blocked.keys() - self._unreadable:
+            self._health.failed("fetch", blocked[min(fresh)].unread[0].reason, self._ledger.runtime.now())
+        elif lease.rounds and not any(view.unread or view.phase == "loading" for view in lease.rounds):
+            self._health.put_on_probation("fetch")
+        self._unreadable = set(blocked)
+
+    def _try_again(self) -> None:
+        """After a rest, ask for fragments again. Writing can be tried first, which spares a useless takeover."""
+        for duty, written in _PROBES.items():
+            if self._health.rested(duty, self._ledger.runtime.now()):
+                try:
+                    for key in written:
+                        self._ledger.probe(key)
+                except (AccessError, UnavailableError):
+                    continue
+                self._health.put_on_probation(duty)
 
     def _poll(self) -> float:
         try:
+            self._ledger.fence.check()
             genesis = self._ledger.genesis() or self._accept_proposal()
             self._fragments = len(genesis.hashes) if genesis else 0
-            self.driver.tell(e.Controlled(self._ledger.control()))
-            for shard in self.driver.shards():
-                version = shard.head.version
-                if shard.overtaken():
-                    self.driver.drop(shard, version + 1)
+            self.driver.tell(e.ControlStateRead(self._ledger.control()))
+            for owned in self.driver.owned_fragments():
+                version = owned.head.version
+                if owned.overtaken():
+                    self.driver.drop(owned, version + 1)
+            self._try_again()
         except (ConflictError, NewerFormatError) as error:
             self._failed(error)
         except FarflungError as error:
-            self._store.failed(error)
+            self._health.failed("poll", error, self._ledger.runtime.now())
         else:
-            self._store.worked()
-        return POLL_S if self._fragments else RENEW_S
+            self._health.worked("poll")
+        return self._timing.poll_s if self._fragments else self._timing.renew_s
 
     def _accept_proposal(self) -> Genesis | None:
         """A learner that may not write commits leaves the record of its initial weights for us to commit."""
-        for entry in self._ledger.store.entries(keys.INITIAL):
-            if entry.key.endswith("/proposal") and (proposal := self._ledger.read(entry.key, Genesis)):
-                self._ledger.write_once(keys.GENESIS, proposal)
-                break
+        for entry in self._ledger.entries(keys.INITIAL):
+            with suppress(CorruptError):  # damaged, or a deleted run's
+                if entry.key.endswith("/proposal") and (proposal := self._ledger.read(entry.key, Genesis)):
+                    self._ledger.write_once(keys.GENESIS, proposal)
+                    break
         return self._ledger.genesis()

@@ -17,6 +17,8 @@ labels:
 serviceAccountName: {{ .Release.Name | quote }}
 automountServiceAccountToken: false
 enableServiceLinks: false
+# The pod's own init is then process 1, so that a SIGTERM during start-up is not lost, whatever the image.
+shareProcessNamespace: true
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001

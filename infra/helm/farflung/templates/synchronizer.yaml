@@ -31,7 +31,7 @@ spec:
         {{- include "farflung.init" . | nindent 8 }}
       containers:
         - name: synchronizer
-          command: [farflung, sync, --linger, --log-json, --health-host, 0.0.0.0, --health-port, "8471"]
+          command: [farflung, sync, --linger, --follow, --log-json, --health-host, 0.0.0.0, --health-port, "8471"]
           ports:
             - {name: http, containerPort: 8471}
           resources: {{ toJson .Values.synchronizer.resources }}

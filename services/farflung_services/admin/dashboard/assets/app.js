@@ -1,17 +1,24 @@
 // Signing in, polling, and the verdict at the top of the page.
 
-import { call, dismissReply, takeTokenFromAddress } from "./client.js";
+import { dismissReply, reviseReply, rights } from "./actions.js";
+import { enableCheckpoints, refreshCheckpoints } from "./checkpoints.js";
+import { read, takeTokenFromAddress } from "./client.js";
 import { showControls } from "./controls.js";
-import { $, bytes, clock, count, duration, html, listed, percent, setText, useSavedTheme } from "./dom.js";
+import { drawCurves, refreshCurves, view } from "./curves.js";
+import { $, dated, html, setText, useSavedTheme } from "./dom.js";
+import { refreshEvents } from "./events.js";
+import { showFacts, showTiles } from "./facts.js";
 import { showLearners } from "./learners.js";
-import { showPlots } from "./plots.js";
 import { showRounds, showTimeline } from "./rounds.js";
 
 const POLL_MS = 1000;
 const STALE_MS = 4000;
+const PAST_MS = 4000;
 let latestPoll = 0;
 let pollTimer;
 let shownAt = null;
+let pastDueAt = 0;
+let checkedToken = null;
 
 function showVerdict(tone, health, reason, warnings) {
   $("#verdict").className = `card ${tone}`;
@@ -23,32 +30,23 @@ function showVerdict(tone, health, reason, warnings) {
   document.title = `${health} · Farflung`;
 }
 
-function judge({ state, warnings }) {
+function judge({ state, stopping, warnings }) {
   if (state === "finished") return ["done", "Finished"];
   if (warnings.some((warning) => warning.critical)) return ["bad", "Not committing"];
+  if (stopping) return ["fair", "Stopping"];
   if (state === "waiting") return ["fair", "Waiting"];
   return warnings.length ? ["fair", "Running, with warnings"] : ["good", "Healthy"];
 }
 
-function showTiles(status) {
-  const warmingUp = status.fragments.some(({ version }) => version < status.settings.warm_up_rounds);
-  const heard = status.bus === "ok";
-  const moved = (field) => bytes(status.learners.reduce((sum, learner) => sum + learner[field], 0));
-  const budget = status.total_tokens;
-  const tiles = [
-    ["Tokens", count(status.tokens), budget ? `${percent(status.tokens / budget)} of ${count(budget)}` : "no budget"],
-    ["Time to finish", duration(status.finishes_in_s), `at ${count(status.tokens_per_s)} tokens/s`],
-    ["Quorum", String(status.quorum), `${status.eligible ?? "–"} eligible`],
-    ["Goodput", percent(status.goodput), `${percent(status.overwritten)} overwritten`],
-    ["Effective H", count(status.effective_h), `${warmingUp ? "warming up" : "set"} to ${status.settings.sync_every}`],
-    ["Rounds", count(status.rounds), heard ? `↑${moved("bytes_up")} ↓${moved("bytes_down")}` : ""],
-    ["Synchronizers", heard ? String(status.synchronizers.length) : "–", listed(status.synchronizers.map((s) => s.name))],
-  ];
-  $("#tiles").replaceChildren(
-    ...tiles.map(([title, value, note]) =>
-      html("div", { class: "card" }, html("dt", {}, title), html("dd", {}, value), html("dd", { title: note }, note)),
-    ),
-  );
+// The journal is slower to read than the status, so the page does not wait for it.
+async function showPast(status) {
+  pastDueAt = Infinity;
+  try {
+    await Promise.all([refreshCurves().then((span) => refreshEvents(span, view)), refreshCheckpoints(status)]);
+  } catch (error) {
+    setText($("#curves-note"), `These may be out of date: ${error.message}`);
+  }
+  if (pastDueAt === Infinity) pastDueAt = performance.now() + PAST_MS;
 }
 
 function show(status, timeline) {
@@ -60,14 +58,17 @@ function show(status, timeline) {
   showTiles(status);
   showTimeline(timeline, status.learners);
   showRounds(status);
-  showPlots(status, timeline);
-  showLearners(status.learners);
+  showFacts(view.learner, status.learners);
+  showLearners(status, view.learner);
+  enableCheckpoints(status);
+  reviseReply(status);
+  if (performance.now() >= pastDueAt) showPast(status);
   showControls(status);
   shownAt = status.time;
 }
 
 function showStale(cause) {
-  showVerdict("bad", "No current data", cause, shownAt ? [`What follows is from ${clock(shownAt)}.`] : []);
+  showVerdict("bad", "No current data", cause, shownAt ? [`What follows is from ${dated(shownAt)}.`] : []);
   $("#data").className = "stale";
   $("#data").hidden = !shownAt;
 }
@@ -75,7 +76,40 @@ function showStale(cause) {
 function signedIn(yes) {
   $("main").hidden = !yes;
   $("#login").hidden = yes;
+  $("#sign-out").hidden = !yes;
+  $("#role").hidden = !yes || rights.admin || !checkedToken;
   if (!yes) $("#token").focus();
+}
+
+function signOut(why) {
+  delete sessionStorage.token;
+  [checkedToken, shownAt, rights.admin] = [null, null, false];
+  $("#data").hidden = true;
+  setText($("#store"), "");
+  setText($("#refused"), why);
+  document.title = "Farflung";
+  dismissReply();
+  poll();
+}
+
+async function readAll() {
+  const token = sessionStorage.token;
+  if (checkedToken !== token) {
+    [rights.admin, checkedToken] = [(await read("session")).role === "admin", token];
+    signedIn(sessionStorage.token === token);
+  }
+  return Promise.all([read("status"), read("timeline")]);
+}
+
+function refresh() {
+  pastDueAt = 0;
+  poll();
+}
+
+function followAddress() {
+  takeTokenFromAddress();
+  view.learner = new URLSearchParams(location.hash.slice(1)).get("learner");
+  refresh();
 }
 
 async function poll() {
@@ -83,14 +117,13 @@ async function poll() {
   clearTimeout(pollTimer);
   if (!sessionStorage.token) return signedIn(false);
   signedIn(true);
-  const slow = setTimeout(() => thisPoll === latestPoll && showStale("the admin service is slow to answer"), STALE_MS);
-  const [reply] = await Promise.allSettled([Promise.all([call("GET", "status"), call("GET", "timeline")])]);
+  const slow = setTimeout(() => thisPoll === latestPoll && showStale("the admin service, or its store, is slow to answer"), STALE_MS);
+  const [reply] = await Promise.allSettled([readAll()]);
   clearTimeout(slow);
   if (thisPoll !== latestPoll) return;
   if (reply.reason?.status === 401) {
-    delete sessionStorage.token;
-    setText($("#refused"), "That token is not valid.");
-    return signedIn(false);
+    const cutShort = /…|\.\.\.$/.test(sessionStorage.token);
+    return signOut(cutShort ? "That token is cut short. Copy the whole of it." : "That token is not valid.");
   }
   pollTimer = setTimeout(poll, POLL_MS);
   if (reply.value) show(...reply.value);
@@ -101,13 +134,16 @@ $("#login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.token = $("#token").value.trim();
   event.target.reset();
-  poll();
+  refresh();
 });
+
+$("#sign-out").addEventListener("click", () => signOut(""));
 
 $("#theme").addEventListener("click", () => {
   const dark = (localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches && "dark")) === "dark";
   localStorage.theme = dark ? "light" : "dark";
   useSavedTheme();
+  drawCurves();
 });
 
 $("#reply").addEventListener("click", dismissReply);
@@ -118,12 +154,9 @@ addEventListener("keydown", (event) => {
     $("#filter").focus();
   }
 });
-addEventListener("acted", poll);
-addEventListener("hashchange", () => {
-  takeTokenFromAddress();
-  poll();
-});
+addEventListener("acted", refresh);
+addEventListener("viewed", refresh);
+addEventListener("hashchange", followAddress);
 
 useSavedTheme();
-takeTokenFromAddress();
-poll();
+followAddress();

@@ -1,52 +1,34 @@
 // Calls to the admin API. The token lasts as long as the tab, and travels in a header alone.
 
-import { $ } from "./dom.js";
-
 const TIMEOUT_MS = 10000;
-const REPLY_SHOWN_MS = 6000;
-let replyTimer;
 
 export function takeTokenFromAddress() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (!token) return;
-  sessionStorage.token = token;
+  if (token === null) return;
+  sessionStorage.token = token.trim();
   history.replaceState(null, "", location.pathname);
 }
 
+const failure = (message, status) => Object.assign(new Error(message), { status });
+
 export async function call(method, path, body) {
+  // A header cannot hold such a token, and fetch would fail as if the service were down.
+  if (!/^[!-~]+$/.test(sessionStorage.token ?? "")) throw failure("the token is cut short or misspelt", 401);
   const response = await fetch(`v1/${path}`, {
     method,
     headers: { Authorization: `Bearer ${sessionStorage.token}`, "Content-Type": "application/json" },
     body: body && JSON.stringify(body),
     signal: AbortSignal.timeout(TIMEOUT_MS),
-  }).catch(() => {
-    throw new Error("the admin service does not answer");
+  }).catch((error) => {
+    const slow = error.name === "TimeoutError";
+    throw failure(slow ? "the admin service, or its store, is too slow to answer" : "the admin service does not answer");
   });
   const reply = await response.json().catch(() => null);
   if (response.ok && reply) return reply;
-  throw Object.assign(new Error(reply?.detail ?? `the admin service answered ${response.status}`), {
-    status: response.status,
-  });
+  throw failure(reply?.detail ?? `the admin service answered ${response.status}`, response.status);
 }
 
-// Makes a change, shows what came of it, and returns whether it holds. Bad news stays until it is dismissed.
-export async function act(method, path, body) {
-  const show = (text, tone) => {
-    Object.assign($("#reply"), { textContent: text, className: tone });
-    clearTimeout(replyTimer);
-    if (tone === "good") replyTimer = setTimeout(dismissReply, REPLY_SHOWN_MS);
-  };
-  try {
-    const { message, warnings } = await call(method, path, body);
-    show([message, ...warnings.map((warning) => `Warning: ${warning}`)].join("\n"), warnings.length ? "fair" : "good");
-    dispatchEvent(new Event("acted"));
-    return true;
-  } catch (error) {
-    show(`${error.status < 500 ? "Refused" : "Not confirmed"}: ${error.message}`, "bad");
-    return false;
-  }
-}
-
-export function dismissReply() {
-  $("#reply").textContent = "";
+export function read(path, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined);
+  return call("GET", given.length ? `${path}?${new URLSearchParams(given)}` : path);
 }

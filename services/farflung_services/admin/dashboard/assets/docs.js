@@ -9,9 +9,11 @@ function typeOf(schema = {}) {
   }
   if (schema.anyOf) return schema.anyOf.flatMap((option, index) => [index ? " or " : "", ...typeOf(option)]);
   if (schema.enum || schema.const) return [(schema.enum ?? [schema.const]).map((v) => JSON.stringify(v)).join(" or ")];
+  if (schema.properties) return ["an object with any of the fields below"];
   return schema.type === "array" ? ["list of ", ...typeOf(schema.items)] : [schema.type ?? "text"];
 }
 
+const fieldsOf = (schema) => Object.entries(schema?.properties ?? {}).map(([field, kind]) => [field, kind, kind.description]);
 const bodyOf = (message) => message.content?.["application/json"]?.schema;
 
 function card(id, title, description, rows) {
@@ -26,13 +28,13 @@ function route(path, method, operation) {
   return card(operation.operationId, `${method.toUpperCase()} ${path}`, operation.description, [
     ...(operation.parameters ?? []).map((one) => [`${one.name} (${one.in})`, one.schema, one.description]),
     ...(body ? [["body", body, body.examples && JSON.stringify(body.examples[0])]] : []),
+    ...fieldsOf(body).map(([field, ...rest]) => [`body.${field}`, ...rest]),
     ...Object.entries(operation.responses).map(([code, reply]) => [code, bodyOf(reply), reply.description]),
   ]);
 }
 
 function model([name, schema]) {
-  const fields = Object.entries(schema.properties ?? {}).map(([field, kind]) => [field, kind, kind.description]);
-  return card(name, name, schema.description, fields);
+  return card(name, name, schema.description, fieldsOf(schema));
 }
 
 useSavedTheme();

@@ -18,13 +18,6 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-// Shows the server's value, unless the user has typed over the last one.
-export function setField(input, value) {
-  const edited = input.value !== input.defaultValue;
-  input.defaultValue = value;
-  if (!edited && input.value !== input.defaultValue) input.value = value;
-}
-
 const known = (format) => (value) => (value === null || value === undefined ? "–" : format(value));
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
@@ -40,6 +33,8 @@ export const duration = known((seconds) => {
   return `${(seconds / scale).toFixed(scale === 1 ? 0 : 1)} ${unit}`;
 });
 export const clock = (unixSeconds) => new Date(1000 * unixSeconds).toLocaleTimeString("en-GB");
+export const dated = (unixSeconds) =>
+  `${new Date(1000 * unixSeconds).toLocaleDateString("en-GB", { day: "numeric", month: "short" })} ${clock(unixSeconds)}`;
 export const listed = (names) => names.slice(0, 4).join(", ") + (names.length > 4 ? ` and ${names.length - 4} more` : "");
 
 export function useSavedTheme() {

@@ -1,9 +1,18 @@
 // The learner table. Rows are updated in place, so that a refresh takes neither the focus nor what is being typed.
 
-import { act } from "./client.js";
-import { $, bytes, count, decimal, html, percent, setField, setText } from "./dom.js";
+import { LiveField, act, once, rights } from "./actions.js";
+import { $, bytes, count, decimal, html, percent, setText } from "./dom.js";
 
-const TONES = { active: "good", joining: "done", paused: "fair", quarantined: "bad", lost: "bad", left: "" };
+const TONES = {
+  active: "good",
+  joining: "done",
+  paused: "fair",
+  stalled: "bad",
+  quarantined: "bad",
+  lost: "bad",
+  unknown: "",
+  left: "",
+};
 const FIGURES = [
   ["tokens_per_s", count],
   ["loss", decimal],
@@ -15,38 +24,41 @@ const FIGURES = [
   ["bytes_down", bytes],
 ];
 const rows = new Map();
+let only = null;
 
 class Row {
   constructor(name) {
     const path = `learners/${encodeURIComponent(name)}`;
     this.chip = html("span");
-    this.region = html("td", { class: "words" });
+    this.place = html("td", { class: "words" });
     this.figures = FIGURES.map(() => html("td", { class: "number" }));
     this.note = html("td", { class: "words" });
-    this.weight = html("input", { type: "number", min: 0, step: "any", required: "", "aria-label": `Weight of ${name}` });
+    this.weight = new LiveField(
+      { type: "number", min: 0, step: "any", "aria-label": `Weight of ${name}` },
+      "Set",
+      `Set the weight of ${name}`,
+      ({ valueAsNumber }) => act("PUT", `${path}/weight`, { weight: valueAsNumber }),
+    );
+    this.weight.form.noValidate = true; // so that a refusal comes from the service, and puts the live weight back
     this.button = html("button", { type: "button" });
-    const form = html("form", {}, this.weight, html("button", { "aria-label": `Set the weight of ${name}` }, "Set"));
-    this.node = html("tr", {}, html("th", { scope: "row" }, name), html("td", {}, this.chip), this.region);
-    this.node.append(...this.figures, this.note, html("td", {}, form), html("td", {}, this.button));
-    this.button.addEventListener("click", () => act("POST", `${path}/${this.learner.held ? "resume" : "pause"}`));
-    form.addEventListener("submit", async (event) => {
-      event.preventDefault();
-      if (await act("PUT", `${path}/weight`, { weight: this.weight.valueAsNumber })) {
-        this.weight.defaultValue = this.weight.value;
-      }
-    });
+    once(this.button, "click", () => act("POST", `${path}/${this.learner.held ? "resume" : "pause"}`));
+    const link = html("a", { href: `#learner=${encodeURIComponent(name)}` }, name);
+    const cells = [this.chip, this.button, this.weight.form].map((content) => html("td", {}, content));
+    this.node = html("tr", {}, html("th", { scope: "row" }, link), ...cells, this.place, ...this.figures, this.note);
   }
 
-  update(learner) {
+  update(learner, finished) {
     this.learner = learner;
     const verb = learner.held ? "Resume" : "Pause";
     const rejection = learner.last_rejection && `rejected: ${learner.last_rejection.reason}`;
     this.chip.className = `chip ${TONES[learner.state]}`;
     setText(this.chip, learner.state);
-    setText(this.region, (this.region.title = learner.region));
+    setText(this.place, [learner.region, learner.host].filter(Boolean).join(" · "));
     FIGURES.forEach(([field, format], index) => setText(this.figures[index], format(learner[field])));
-    setText(this.note, (this.note.title = [learner.detail, rejection].filter(Boolean).join("; ")));
-    setField(this.weight, learner.weight);
+    const notes = [learner.detail, learner.problem, learner.guarded, rejection];
+    setText(this.note, notes.filter(Boolean).join("; "));
+    this.weight.show(learner.weight, rights.admin);
+    this.button.disabled = !rights.admin || (finished && !learner.held);
     setText(this.button, verb);
     this.button.setAttribute("aria-label", `${verb} ${learner.name}`);
   }
@@ -55,19 +67,20 @@ class Row {
 function filter() {
   const wanted = $("#filter").value.trim().toLowerCase();
   for (const { node, learner } of rows.values()) {
-    const matches = [learner.name, learner.state, learner.region].some((text) => text.toLowerCase().includes(wanted));
-    node.hidden = !matches && !node.contains(document.activeElement);
+    const matches = [learner.name, learner.state, learner.region, learner.host].some((text) => text.toLowerCase().includes(wanted));
+    node.hidden = only ? learner.name !== only : !matches && !node.contains(document.activeElement);
   }
 }
 
 $("#filter").addEventListener("input", filter);
 
-export function showLearners(learners) {
+export function showLearners({ learners, state }, name) {
+  only = name;
   const names = new Set(learners.map((learner) => learner.name));
-  for (const [name, row] of rows) {
-    if (names.has(name)) continue;
+  for (const [known, row] of rows) {
+    if (names.has(known)) continue;
     row.node.remove();
-    rows.delete(name);
+    rows.delete(known);
   }
   const body = $("#learners tbody");
   learners.forEach((learner, index) => {
@@ -75,9 +88,9 @@ export function showLearners(learners) {
       rows.set(learner.name, new Row(learner.name));
       body.insertBefore(rows.get(learner.name).node, body.children[index] ?? null);
     }
-    rows.get(learner.name).update(learner);
+    rows.get(learner.name).update(learner, state === "finished");
   });
   filter();
-  const census = Object.keys(TONES).map((state) => [learners.filter((one) => one.state === state).length, state]);
+  const census = Object.keys(TONES).map((kind) => [learners.filter((one) => one.state === kind).length, kind]);
   setText($("#census"), census.filter(([number]) => number).map((pair) => pair.join(" ")).join(", "));
 }

@@ -1,6 +1,6 @@
 // The timeline of past rounds, and the open ones.
 
-import { $, clock, html, listed, setText, svg } from "./dom.js";
+import { $, clock, dated, html, listed, setText, svg } from "./dom.js";
 
 const COLUMNS = 64;
 const DENSE_ROWS = 12;
@@ -40,7 +40,7 @@ export function showTimeline({ rounds, marks }, learners) {
       return html("div", { role: "img", "aria-label": label, title: label }, html("span", {}, name), drawing);
     }),
   );
-  setText($("#timeline-start"), rounds.length ? `${rounds.length} rounds since ${clock(rounds[0].time)}` : "No round yet");
+  setText($("#timeline-start"), rounds.length ? `${rounds.length} rounds since ${dated(rounds[0].time)}` : "No round yet");
   setText($("#timeline-end"), rounds.length ? `newest, at ${clock(rounds.at(-1).time)}` : "");
 }
 

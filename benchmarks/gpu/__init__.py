@@ -1,0 +1,1 @@
+"""Everything that needs a GPU, within a deadline: `make gpu`."""

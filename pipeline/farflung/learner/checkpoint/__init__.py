@@ -1,0 +1,1 @@
+"""A learner's own saves: its optimizer and its `state`."""

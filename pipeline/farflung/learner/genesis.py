@@ -1,0 +1,182 @@
+"""Version 0: supplying a run's initial weights, and recognising its frozen base."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from farflung.learner.io.carrier import Carrier
+from farflung.learner.model.frozen import SAMPLE, same_but_for_rounding
+from farflung.learner.model.replica import Replica
+from farflung.learner.model.tensors import unwrap
+from farflung.learner.ranks.calls import Calls, collective
+from farflung.ledger import bundles
+from farflung.ledger.snapshots import Spooled
+from farflung.numerics.tensor_frames import as_bytes
+from farflung.numerics.values import dtype_name, named_dtype
+from farflung.schema import keys
+from farflung.schema.errors import AccessError
+from farflung.schema.layout import Piece, mismatch, plan_layout
+from farflung.schema.records import Bundle, Fingerprint, Genesis, Part, Shaped
+from farflung.schema.wire import pack
+
+log = logging.getLogger(__name__)
+
+PART_BYTES = 64 << 20
+
+
+class Origin:
+    """The leader calls `offer` and `check_base`, and the carriers share the work."""
+
+    def __init__(self, replica: Replica, carrier: Carrier) -> None:
+        self._replica, self._ranks, self._carrier = replica, replica.ranks, carrier
+        self.calls.attach(self)
+
+    @property
+    def calls(self) -> Calls:
+        return self._replica.calls
+
+    def offer(self, name: str, extra_state: dict[str, bytes], waiting: Callable[[str], None]) -> Genesis:
+        """Offer this model as the run's. Of several learners that do so at once, one wins, and all get its record."""
+        replica, ledger = self._replica, self._carrier.ledger
+        nonce = ledger.runtime.nonce()
+        layout = plan_layout(replica.holdings.specs, ledger.manifest.settings.fragments, replica.model.ignored.patterns)
+        replica.follow(pack(layout))
+        count = len(layout.fragments)
+        log.info("uploading the initial weights: %s parameters in %d fragments", f"{layout.parameters:,}", count)
+        hashes: list[str] = []
+        while len(hashes) < count:
+            if rival := ledger.genesis():
+                return rival
+            hashes += self._upload_fragments(len(hashes), nonce)
+        base, fingerprints = self._read_base(nonce)
+        genesis = Genesis(
+            run=ledger.manifest.run,
+            nonce=nonce,
+            time=ledger.runtime.wall(),
+            learner=name,
+            layout=layout,
+            hashes=tuple(hashes),
+            base=base,
+            fingerprints=fingerprints,
+            extra_state=extra_state,
+            files=_describing_files(unwrap(replica.model.roots[0])),
+        )
+        try:
+            ledger.write_once(keys.GENESIS, genesis)
+        except AccessError:  # a least-privilege learner cannot write commits
+            ledger.upload(keys.initial(nonce, "proposal"), pack(genesis))
+            while ledger.genesis() is None:
+                waiting("a synchronizer to commit the initial weights")
+                ledger.runtime.sleep(0.2)
+        return ledger.require_genesis()
+
+    @collective
+    def _upload_fragments(self, first: int, nonce: str) -> list[str]:
+        """Those from `first` on, one for each carrier. Returns their hashes."""
+        replica, fragments = self._replica, self._replica.layout.fragments
+        indices = dict(zip(replica.carriers, range(first, len(fragments)), strict=False))
+        wanted = {rank: (*fragments[index].pieces, *fragments[index].buffers) for rank, index in indices.items()}
+        flats, own = replica.read(wanted, exact=False), indices.get(self._ranks.rank)
+        digest = self._ranks.agree(lambda: None if own is None else self._upload_fragment(own, flats, nonce))
+        by_rank = self._ranks.all_gather(digest)
+        return [by_rank[rank] for rank in indices]
+
+    def _upload_fragment(self, index: int, flats: list[Tensor], nonce: str) -> str:
+        layout, values = self._replica.layout, self._replica.shapes[index].empty()
+        for piece, span in layout.fragments[index].spans():
+            if not all(bound.isfinite() for bound in values.parameters[span].copy_(flats.pop(0)).aminmax()):
+                raise mismatch([f"tensor {layout.tensors[piece.tensor].name!r} is not finite, so cannot start a run"])
+        values.buffers = flats
+        Spooled(values).upload(self._carrier.ledger, index, 0, nonce)
+        return values.hash()
+
+    def _plan_base(self, shapes: Sequence[Shaped]) -> dict[int, list[tuple[Piece, ...]]]:
+        """Each carrier's parts. A tensor goes whole to one, which can then hash it in order."""
+        loads = dict.fromkeys(self._replica.carriers, 0)
+        owners = []
+        for shaped in shapes:
+            owners.append(rank := min(loads, key=loads.__getitem__))
+            loads[rank] += bundles.nbytes(shaped)
+        nothing = Shaped(shape=(0,), dtype="uint8")
+        return {
+            rank: bundles.plan_parts(
+                [s if o == rank else nothing for s, o in zip(shapes, owners, strict=True)], PART_BYTES
+            )
+            for rank in loads
+        }
+
+    @collective
+    def _read_base(self, nonce: str | None) -> tuple[Bundle, tuple[Fingerprint, ...]]:
+        """One pass over the frozen tensors that this learner does not ignore, in its own precision.
+
+        With a `nonce`, they are stored too.
+        """
+        replica, specs, me = self._replica, self._replica.layout.tensors, self._ranks.rank
+        frozen = [index for index, spec in enumerate(specs) if spec.role == "frozen" and index not in replica.skipped]
+        shapes = tuple(Shaped(shape=specs[index].shape, dtype=dtype_name(replica.dtype(index))) for index in frozen)
+        plans, stored = self._plan_base(shapes), []
+        hashers = [xxhash.xxh3_128() for _ in frozen]
+        samples: dict[int, list[float]] = {}
+        for turn, batch in enumerate(zip_longest(*plans.values(), fillvalue=())):
+            pieces = dict(zip(plans, batch, strict=True))
+            flats = replica.read(
+                {rank: [p.model_copy(update={"tensor": frozen[p.tensor]}) for p in its] for rank, its in pieces.items()}
+            )
+            for piece, flat in zip(pieces.get(me, ()), flats, strict=True):
+                hashers[piece.tensor].update(as_bytes(flat).numpy().data)
+                stride = specs[frozen[piece.tensor]].numel // SAMPLE | 1
+                sample = flat[-piece.start % stride :: stride].double().nan_to_num().tolist()
+                samples.setdefault(piece.tensor, []).extend(sample)
+            key = nonce and keys.initial(nonce, f"base-{turn * self._ranks.size + me:06d}")
+            stored += self._ranks.agree(partial(self._store_part, key, pieces.get(me, ()), flats))
+        own = {number: (hashers[number].hexdigest(), sample) for number, sample in samples.items()}
+        parts, prints = zip(*self._ranks.all_gather([stored, own]), strict=True)
+        found = {number: one for theirs in prints for number, one in theirs.items()}
+        listed = (found.get(number, (xxhash.xxh3_128().hexdigest(), ())) for number in range(len(frozen)))
+        return (
+            Bundle(tensors=shapes, parts=tuple(Part.model_validate(part) for theirs in parts for part in theirs)),
+            tuple(Fingerprint(hash=digest, sample=tuple(sample)) for digest, sample in listed),
+        )
+
+    def _store_part(self, key: str | None, pieces: tuple[Piece, ...], flats: list[Tensor]) -> list[dict[str, Any]]:
+        if not key or not pieces:
+            return []
+        return [Part(ref=self._carrier.ledger.put(key, bundles.encode_part(flats)), pieces=pieces).model_dump()]
+
+    def check_base(self, genesis: Genesis) -> None:
+        base, fingerprints = self._read_base(None)
+        specs, ignored = [spec for spec in genesis.layout.tensors if spec.role == "frozen"], self._replica.model.ignored
+        stored = [pair for pair in zip(specs, genesis.fingerprints, strict=True) if not ignored.covers(pair[0])]
+        different = []
+        for (spec, theirs), local, ours in zip(stored, base.tensors, fingerprints, strict=True):
+            dtypes = [named_dtype(spec.dtype), named_dtype(local.dtype)]
+            same = ours.hash == theirs.hash
+            if spec.dtype != local.dtype and all(dtype.is_floating_point for dtype in dtypes):
+                here, there = (torch.tensor(found.sample, dtype=torch.float64) for found in (ours, theirs))
+                same = same_but_for_rounding(here, there, dtypes)
+            if not same:
+                different.append(f"frozen tensor {spec.name!r} has other values here than in the run")
+        if different:
+            raise mismatch(different[:3])
+
+
+def _describing_files(model: Any) -> dict[Any, str]:
+    """What `from_pretrained` needs beside the weights, so that an export needs nothing but the store."""
+    if adapter := getattr(model, "peft_config", {}).get("default"):
+        settings = adapter.to_dict() | {"inference_mode": True}
+        return {"adapter_config.json": json.dumps(settings, indent=2, default=sorted)}
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return {}
+    kind = next((k for k in type(model).__mro__ if not k.__name__.startswith("FSDP")), type(model))
+    config = json.loads(model.config.to_json_string()) | {"architectures": [kind.__name__]}
+    files = {"config.json": json.dumps(config, indent=2)}
+    if generation := getattr(model, "generation_config", None):
+        files["generation_config.json"] = generation.to_json_string()
+    return files

@@ -1,0 +1,1 @@
+"""A learner's background work. It decides nothing, and reports events."""

@@ -1,0 +1,1 @@
+"""The script's model and optimizers, across its ranks and devices."""

@@ -1,0 +1,1 @@
+"""How the ranks of one learner talk to each other."""

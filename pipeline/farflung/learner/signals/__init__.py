@@ -1,0 +1,1 @@
+"""SIGTERM, in a learner and in the workers of its data loaders."""

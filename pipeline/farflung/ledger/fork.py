@@ -1,0 +1,124 @@
+"""Starting a new run from a version of another. The two share no object, so either may be deleted."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from farflung.ledger import bundles, versions
+from farflung.ledger.inventory import FOLDERS
+from farflung.ledger.ledger import Ledger, clear_remains, create_record, require_create_only
+from farflung.ledger.pins import published, standing
+from farflung.ledger.snapshots import Spooled
+from farflung.numerics.values import FragmentShape
+from farflung.schema import keys
+from farflung.schema.control import AdminAction, AdminRecord, ControlState, apply_action
+from farflung.schema.errors import ConflictError, UsageError
+from farflung.schema.frames import size_limit
+from farflung.schema.records import Bundle, Commit, Genesis, Manifest
+from farflung.schema.settings import Settings, parse_settings
+from farflung.schema.wire import FORMAT, Frozen
+from farflung.transport.store.interface import MissingError, Store
+
+
+def fork(source: Ledger, store: Store, checkpoint: str | None, changes: Mapping[str, Any], author: str) -> Ledger:
+    """It holds one fragment in memory at a time. Until its last write, `store` holds no run."""
+    runtime = source.runtime
+    commits = published(source, checkpoint) if checkpoint else standing(source)
+    settings = _settings(source, commits, changes)
+    _require_room(source, store, settings)
+    manifest = Manifest(run=runtime.nonce(), time=runtime.wall(), settings=settings, format=FORMAT)
+    try:
+        genesis = _copy(source, store, commits, manifest.run)
+    except MissingError as error:
+        raise ConflictError(
+            f"{error}, so that version cannot be forked; if the run is live, clean-up was faster than the copy: "
+            "pin a version with `farflung checkpoint NAME`, and fork that"
+        ) from error
+    what = f"checkpoint {checkpoint}" if checkpoint else f"version {commits[0].version}"
+    action = AdminAction(
+        action="fork",
+        tokens=genesis.tokens,
+        useful_tokens=genesis.useful_tokens,
+        reason=f"from {what} of run {source.manifest.run} in {source.store.url}",
+    )
+    first = AdminRecord(
+        run=manifest.run,
+        nonce=runtime.nonce(),
+        time=runtime.wall(),
+        author=author,
+        admin_action=action,
+        control=apply_action(ControlState(settings=settings), action),
+    )
+    # The manifest comes last, or a learner that is waiting for this store could supply other weights.
+    manifest = manifest.model_copy(update={"time": runtime.wall()})
+    _publish(store, settings, {keys.GENESIS: genesis, keys.admin_record(1): first, keys.MANIFEST: manifest})
+    return Ledger(store, runtime)
+
+
+def _settings(source: Ledger, commits: Sequence[Commit], changes: Mapping[str, Any]) -> Settings:
+    old = source.control().settings
+    values = old.model_dump(include=set(Settings.model_fields))
+    values["earlier_rounds"] += min(commit.version for commit in commits)
+    if source.manifest.format == 1 and old.checkpoint_every_tokens is None:  # it had no choice
+        del values["checkpoint_every_tokens"]
+    if "sync_every" in changes or ("mode" in changes and parse_settings({"mode": changes["mode"]}).mode != old.mode):
+        del values["warm_up_rounds"], values["auto_sync_every"]
+    new = parse_settings(values | dict(changes))
+    for key, present in (("fragments", len(commits)), ("outer_optimizer", old.outer_optimizer)):
+        if getattr(new, key) not in (None, present, getattr(old, key)):
+            raise UsageError(
+                f"a fork keeps {key} = {present}, since the outer state depends on it; to change it, export the "
+                "weights and start a new run from them"
+            )
+    return new
+
+
+def _require_room(source: Ledger, store: Store, settings: Settings) -> None:
+    if any(f"{store.url}/".startswith(f"{source.store.url}/{folder}/") for folder in FOLDERS):
+        raise UsageError(f"{store.url} lies among the objects of the run that is forked; choose a store beside it")
+    if store.exists(keys.MANIFEST):
+        raise _taken(store)
+    clear_remains(store)
+    require_create_only(store, settings, source.runtime)
+
+
+def _taken(store: Store) -> ConflictError:
+    return ConflictError(f"{store.url} already holds a run; choose another store, or `farflung delete` that one")
+
+
+def _copy(source: Ledger, store: Store, commits: Sequence[Commit], run: str) -> Genesis:
+    old, nonce = source.require_genesis(), source.runtime.nonce()
+
+    def copy(commit: Commit) -> str:
+        state = versions.outer_at(source, commit, FragmentShape(old.layout, commit.fragment))
+        Spooled.of(state).send(store.put, commit.fragment, 0, nonce)
+        return state.outer_hash()
+
+    outer_hashes = tuple(map(copy, commits))
+    tokens = max(commit.token_count.total for commit in commits)
+    counts_merged = source.manifest.settings.budget_counts == "merged"
+    inherited = {
+        "hashes": tuple(commit.hash for commit in commits),
+        "outer_hashes": outer_hashes,
+        "base": _copy_base(source, store, old.base, nonce),
+        "tokens": tokens,
+        "useful_tokens": max(commit.token_count.useful_total for commit in commits) if counts_merged else tokens,
+    }
+    return old.model_copy(update={"run": run, "nonce": nonce, "time": source.runtime.wall()} | inherited)
+
+
+def _copy_base(source: Ledger, store: Store, base: Bundle, nonce: str) -> Bundle:
+    limit, parts = size_limit(sum(map(bundles.nbytes, base.tensors)), len(base.tensors)), []
+    for number, part in enumerate(base.parts):
+        ref = part.ref.model_copy(update={"key": keys.initial(nonce, f"base-{number:06d}")})
+        store.put(ref.key, source.get(part.ref, limit))
+        parts.append(part.model_copy(update={"ref": ref}))
+    return base.model_copy(update={"parts": tuple(parts)})
+
+
+def _publish(store: Store, settings: Settings, records: Mapping[str, Frozen]) -> None:
+    written: list[str] = []
+    for key, record in records.items():
+        if not create_record(store, settings, key, record):
+            store.delete(written)
+            raise _taken(store)
+        written.append(key)

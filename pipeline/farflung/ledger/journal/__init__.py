@@ -1,0 +1,1 @@
+"""A run's curves and events in its store."""

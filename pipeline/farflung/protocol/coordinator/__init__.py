@@ -1,0 +1,1 @@
+"""A synchronizer's decisions: calls, quorum, grace, guards and weights."""

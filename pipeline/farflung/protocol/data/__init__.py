@@ -1,0 +1,1 @@
+"""Sharing a data set out between learners: the decisions."""

@@ -1,0 +1,1 @@
+"""A learner's decisions: when to send, adopt, reset and leave. Read `states` first, and then `machine`."""

@@ -1,0 +1,121 @@
+"""A learner's copy of one fragment's published weights, and how it is kept at the newest version."""
+
+from farflung.protocol.learner import events as e
+from farflung.protocol.learner.actions import Apply, Download, Emit
+from farflung.protocol.learner.states import CopyState, move
+from farflung.schema.records import Commit
+
+RETRY_S = 0.5
+LONGEST_RETRY_S = 16.0
+
+
+class PublishedCopy:
+    def __init__(self, start: Commit, emit: Emit) -> None:
+        self._emit = emit
+        self.state = CopyState.ABSENT
+        self.commit = start
+        """The version in `values`. It never falls."""
+        self.values: e.Handle = None
+        """None exactly while the state is ABSENT or LOADING."""
+        self.readers = 0
+        """Encodings and adoptions that are using `values`. No update is applied unless this is 0."""
+        self.drift: tuple[e.Handle, ...] | None = None
+        """The updates that lead from the model's version to this one. None if they are unknown, or of no use."""
+        self._record: Commit | None = None
+        """The last that came with an announcement."""
+        self._fetched: e.Fetched | None = None
+        """Set exactly while the state is FETCHED or APPLYING."""
+        self._wanted = 0
+        """The newest version that we have been told of. A message can be wrong."""
+        self._target = 0
+        """What `_wanted` was when the present download began."""
+        self._asked = self._asking = self._answered = 0
+        """Questions to the store for the newest version: put, taken up by a download, and answered in the copy."""
+        self._answer: int | None = None
+        """The version that the store gave for question `_asking`, until the copy has reached it."""
+        self.refusals = 0
+        """Downloads in a row that the store has refused. Each may cost a snapshot, so they slow down."""
+        self._retry_at = 0.0
+
+    @property
+    def readable(self) -> bool:
+        return self.values is not None and self.state is not CopyState.APPLYING
+
+    def holds(self, version: int) -> bool:
+        """Whether the copy is of this version, with no newer one at hand."""
+        return self.commit.version == version and self.state in (CopyState.CURRENT, CopyState.FETCHING)
+
+    def want(self, version: int, now: float, record: Commit | None = None) -> None:
+        self._wanted, self._record = max(self._wanted, version), record or self._record
+        self._download(now)
+
+    def ask_store(self, now: float) -> int:
+        """Look for the newest version. Give the result to `has_answered` to learn whether the copy has got it."""
+        self._asked += 1
+        self._download(now)
+        return self._asked
+
+    def has_answered(self, question: int) -> bool:
+        return self._answered >= question
+
+    def release(self) -> None:
+        self.readers -= 1
+        self._apply()
+
+    def take(self, event: e.DownloadEvent, now: float) -> Commit | None:
+        """Returns the record that says what became of a contribution to the version that we had, if one has come."""
+        verdict, newest = None, self.commit.version
+        match event:
+            case e.DownloadFailed(lasting=lasting):
+                self.state = move(self.state, "failed")
+                if self._answer is None:
+                    self._asking = self._answered
+                if lasting:
+                    self.refusals += 1
+                    self._retry_at = now + min(LONGEST_RETRY_S, RETRY_S * 2 ** min(self.refusals, 8))
+                return None  # the next message or poll starts it again
+            case e.Fetched():
+                self.state, self._fetched, newest = move(self.state, "fetched"), event, event.newest
+                self._apply()
+            case e.Loaded(commit, values, _, passed):
+                self.state, self.commit, self.values = move(self.state, "loaded"), commit, values
+                verdict, newest, self.drift = passed or commit, commit.version, None
+            case e.NothingNew():
+                self.state = move(self.state, "nothing new")
+                if self._wanted == self._target:
+                    self._wanted = 0
+            case e.Applied(sound=sound, drift=drift):
+                assert self._fetched is not None
+                self.state, verdict = move(self.state, "applied" if sound else "failed"), self._fetched.commit
+                self.commit, self.values = (verdict, self.values) if sound else (self.commit, None)
+                self._fetched, self.drift = None, drift if sound and self.drift is not None else None
+        self.refusals, self._wanted = 0, max(self._wanted, newest)
+        if self._answer is None and self._asking > self._answered:
+            self._answer = newest
+        if self._answer is not None and self.commit.version >= self._answer:
+            self._answered, self._answer = self._asking, None
+        self._download(now)
+        return verdict
+
+    def _download(self, now: float) -> None:
+        if self.state not in (CopyState.ABSENT, CopyState.CURRENT) or (self.refusals and now < self._retry_at):
+            return
+        ask = self._answer is None and self._asked > self._answered
+        if ask or self._wanted > self.commit.version:
+            have = None if self.state is CopyState.ABSENT else self.commit.version
+            self.state, self._target = move(self.state, "download"), max(self._wanted, self._answer or 0)
+            self._asking = self._asked if ask else self._asking
+            reason = "the store may hold a newer version" if ask else f"version {self._wanted} exists"
+            self._emit(Download(self.commit.fragment, have, self._target, ask, self._next_record(), reason))
+
+    def _next_record(self) -> Commit | None:
+        """Only one that follows from the version that we hold. Its update's hash is checked as any other's."""
+        record, commit = self._record, self.commit
+        follows = record and (record.run, record.fragment, record.parent) == (commit.run, commit.fragment, commit.nonce)
+        return record if record and follows and record.version == commit.version + 1 else None
+
+    def _apply(self) -> None:
+        if self.state is CopyState.FETCHED and not self.readers:
+            assert self._fetched is not None
+            self.state = move(self.state, "apply")
+            self._emit(Apply(self._fetched.commit, self._fetched.update, self.values, self.drift))

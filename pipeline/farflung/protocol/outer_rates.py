@@ -1,0 +1,72 @@
+"""The outer learning rate and momentum of one round, where the settings leave them to us.
+
+docs/tuning.md holds the measurements behind these numbers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from farflung.schema.settings import Settings
+
+LEARNING_RATE = 0.6
+MOMENTUM = 0.75
+WARM_UP_STEPS = 288
+FEWEST_WARM_UP_ROUNDS = 4
+SHORT_RUN = 16
+"""A run of fewer rounds ends before the momentum has made up for a learning rate below 1."""
+
+
+class Circumstances(NamedTuple):
+    """Of one round. The defaults are those of an ordinary one."""
+
+    participation: float = 1.0
+    """The share of the run's training speed that the merged learners have."""
+    last: bool = False
+    rounds: float = math.inf
+    """How many the whole run is expected to have."""
+
+    @property
+    def averages(self) -> bool:
+        """Whether too little training follows for the momentum to help, or to correct an overshoot."""
+        return self.last or self.rounds < SHORT_RUN
+
+
+ORDINARY = Circumstances()
+
+
+def _adapts(settings: Settings) -> bool:
+    automatic = settings.outer_lr == settings.outer_momentum == "auto"
+    return automatic and settings.outer_schedule == "adaptive" and settings.mode == "decoupled"
+
+
+def merge_method(settings: Settings, now: Circumstances) -> str:
+    """The last round, and every round of a short run, is the plain mean of the learners' weights."""
+    return "mean" if now.averages and _adapts(settings) else settings.merge
+
+
+def outer_lr(settings: Settings, shares: Sequence[float], now: Circumstances = ORDINARY) -> float:
+    """The mean of n independent changes is √n times shorter than they are. RDA makes up for that by itself."""
+    if settings.outer_lr != "auto":
+        return settings.outer_lr
+    rate = LEARNING_RATE
+    if _adapts(settings):
+        if now.averages:
+            return 1.0
+        rate *= math.sqrt(now.participation)  # a round of few learners is as long as any, but more of it is noise
+    if settings.merge == "rda":
+        return rate
+    return min(1.0, rate / math.sqrt(math.fsum(share * share for share in shares)))
+
+
+def outer_momentum(settings: Settings, base: int, now: Circumstances = ORDINARY) -> float:
+    """The first changes are far larger than later ones, and momentum would carry them on long past their use."""
+    if settings.outer_momentum != "auto":
+        return settings.outer_momentum
+    if now.averages and _adapts(settings):
+        return 0.0
+    earlier = settings.earlier_rounds
+    base += earlier
+    short = min(base, settings.warm_up_rounds)
+    steps = sum(map(settings.interval, range(-earlier, short - earlier))) + (base - short) * settings.sync_every
+    return MOMENTUM * min(1.0, base / FEWEST_WARM_UP_ROUNDS, steps / WARM_UP_STEPS)

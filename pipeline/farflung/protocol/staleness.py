@@ -1,0 +1,18 @@
+"""How much of the work that has not merged yet is kept. docs/quality.md holds the measurements behind these numbers."""
+
+from farflung.schema.settings import Settings
+
+CARRY = 0.5
+CARRY_SLOPE = 1.5
+DECAY = 0.5
+MAX_AGE = 8
+"""Work that has missed more rounds than this is dropped."""
+
+
+def carry_share(settings: Settings, sent_steps: int, flight_steps: int) -> float:
+    """Of the steps taken in flight. The outer momentum has already predicted some, and all of a short flight."""
+    return min(CARRY, CARRY_SLOPE * flight_steps / sent_steps) if settings.carry == "auto" else settings.carry
+
+
+def age_weight(rounds_missed: int) -> float:
+    return DECAY**rounds_missed if rounds_missed <= MAX_AGE else 0.0

@@ -1,0 +1,1 @@
+"""What is stored and sent: settings, the layout, records, messages, keys and the wire format."""

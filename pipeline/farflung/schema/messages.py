@@ -1,0 +1,221 @@
+"""What travels on the bus. Any message may be lost or repeated, so each states a fact and none is a command."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from farflung.schema.data import DataProgress
+from farflung.schema.records import Commit, Rejected, TokenCount
+from farflung.schema.wire import Amount, Count, Frozen, Name, Nonce, Text
+
+
+class Notice(Frozen):
+    """Points at a contribution."""
+
+    fragment: Count
+    base: Count
+    serial: Count
+    """Rises with each contribution of one process."""
+    call: Count
+    """The call that it answers; in lockstep, the interval that it ends; 0 when sent unasked."""
+    steps: Annotated[int, Field(ge=1, lt=1 << 62)]
+    tokens: Count
+    nonce: Nonce | None = None
+    """Completes the payload's key. None from a learner that knows it has no weight, and so uploads nothing."""
+    hash: Text = ""
+    size: Count = 0
+    age: Count = 0
+    """The payload was made against the version this many before `base`. No record up to `base` lists it as merged."""
+
+
+Loss = Literal["overwritten", "late", "rejected", "weightless", "rolled back"]
+"""Why work did not reach the model."""
+
+
+class Totals(Frozen):
+    """A learner's own accounts since it started. Steps and tokens are averaged over the fragments."""
+
+    merged_steps: Amount = 0.0
+    merged_tokens: Amount = 0.0
+    late_tokens: Amount = 0.0
+    overwritten_steps: Amount = 0.0
+    overwritten_tokens: Amount = 0.0
+    lost_tokens: tuple[tuple[Text, Amount], ...] = ()
+    """By `Loss`. `overwritten_tokens` holds all of these but the late ones."""
+    in_flight_tokens: Amount = 0.0
+    restored_tokens: Count = 0
+    """Those of an earlier process, whose save this one resumed from."""
+    bytes_up: Count = 0
+    bytes_down: Count = 0
+    bytes_saved: Count = 0
+    resets: Count = 0
+    elapsed_s: Amount = 0.0
+    held_s: Amount = 0.0
+    """Time spent inside `run.step`."""
+    longest_hold_s: Amount = 0.0
+    """The longest `run.step`, pauses and leaving aside."""
+
+
+LearnerState = Literal["joining", "ready", "active", "paused", "leaving", "left"]
+
+
+class Fault(Frozen):
+    """Something that a learner has failed at, and has not succeeded at since."""
+
+    duty: Text
+    """upload, download, listen, poll, save, data, tokens or moving. Text, so that a later release can add to them."""
+    message: Text
+    age_s: Amount = 0.0
+
+
+class Standstill(Frozen):
+    """A learner has trained for this long on one version of a fragment."""
+
+    fragment: Count
+    version: Count
+    seconds: Amount
+
+
+class About(Frozen):
+    """What changes once at most in a learner's process."""
+
+    host: Text = ""
+    generated_name: bool = False
+    first_batches: Text = ""
+    """A digest of what the model was given in this process's first steps."""
+
+
+class Heartbeat(Frozen):
+    """A learner's heartbeat. It carries every notice that is still open, so notices repeat until they commit."""
+
+    TAG = "Progress"
+    learner: Name
+    incarnation: Count
+    serial: Count
+    state: LearnerState
+    phase: Text = ""
+    region: Text = ""
+    steps: Count = 0
+    tokens: Count = 0
+    tokens_recorded: Count = 0
+    """How many of `tokens` the run is known to have counted."""
+    useful_tokens: Count = 0
+    """This process's tokens that have merged, or are about to. It never falls."""
+    useful_recorded: Count = 0
+    flight_steps: Amount = 0.0
+    """Its steps from answering a call to adopting the result, lately. 0 while it has merged in no such round."""
+    step_s: Amount = 0.0
+    """The larger of the next two."""
+    mean_step_s: Amount = 0.0
+    idle_s: Amount = 0.0
+    """Since the script last called `run.step`. Time for which Farflung holds it does not count."""
+    tokens_per_s: Amount = 0.0
+    loss: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    notices: tuple[Notice, ...] = ()
+    slots: tuple[Count, ...] = ()
+    """In lockstep, the next interval that it will end for each fragment."""
+    totals: Totals = Totals()
+    faults: tuple[Fault, ...] = ()
+    stuck: tuple[tuple[Count, Count], ...] = ()
+    """Each fragment whose newest version it cannot read, with the version that it has."""
+    standstill: Standstill | None = None
+    """The longest."""
+    data: DataProgress | None = None
+    """The data chain as it last read it, if it uses `run.loader`."""
+    about: About = About()
+
+
+class Call(Frozen):
+    TAG = "Call"
+    fragment: Count
+    base: Count
+    call: Count
+
+
+class Abandoned(Frozen):
+    """A call that ended without a commit."""
+
+    TAG = "Abandoned"
+    fragment: Count
+    base: Count
+    call: Count
+    rejected: tuple[Rejected, ...] = ()
+
+
+class Committed(Frozen):
+    TAG = "Committed"
+    fragment: Count
+    version: Count
+    record: Commit | None = None
+    """A copy of the stored record, unless it is large. It saves each learner a request."""
+
+
+class ActionRecorded(Frozen):
+    TAG = "Amended"
+    position: Count
+
+
+class Seen(Frozen):
+    """What a synchronizer has lately found in the store. It only tells learners when to look for themselves."""
+
+    position: Count
+    versions: tuple[tuple[Count, Count], ...]
+    """Of the fragments that it owns."""
+    restarted: dict[Name, Count] = {}  # noqa: RUF012
+    """The incarnation of each learner of which an earlier one is still heard."""
+
+
+class SynchronizerHeartbeat(Frozen):
+    """A synchronizer's sign of life."""
+
+    TAG = "Pulse"
+    token_count: TokenCount
+    stranded: tuple[Name, ...] = ()
+    """Leaving learners whose work is stored, and cannot merge until more learners join."""
+    seen: Seen | None = None
+
+
+Announcement = Call | Abandoned | Committed | ActionRecorded | SynchronizerHeartbeat
+Phase = Literal["loading", "training", "called", "grace", "merging", "ending", "finished"]
+Obstacle = Literal["quorum", "nothing usable", "unreadable", "failed"]
+
+
+class RoundView(Frozen):
+    fragment: Count
+    version: Count
+    phase: Phase
+    reason: str
+    blocked: bool = False
+    """Whether it cannot commit until someone joins or an operator acts."""
+    obstacle: Obstacle | None = None
+    """Why it is blocked. "failed" is the synchronizer's own loading or committing."""
+    waited_s: Amount = 0.0
+    """How long this version has stood while learners were there to train."""
+    answered: tuple[Name, ...] = ()
+    missing: tuple[Name, ...] = ()
+    rejected: tuple[Rejected, ...] = ()
+    unread: tuple[Rejected, ...] = ()
+    grace_s: Amount | None = None
+    grace_left_s: Amount | None = None
+
+
+class Lease(Frozen):
+    """A synchronizer's claim to a share of the fragments, with what it sees of them."""
+
+    TAG = "Lease"
+    synchronizer: Name
+    capacity: Count
+    reserve: Count = 0
+    """Room that it offers only for fragments that nobody else can take, since it has a problem."""
+    lasts_s: float | None = None
+    """The silence after which a following standby may take over, if that is sooner than usual."""
+    following: tuple[Count, ...] = ()
+    """The fragments of others that it keeps a copy of."""
+    rounds: tuple[RoundView, ...] = ()
+    token_count: TokenCount = TokenCount()
+    late: dict[Name, Count] = {}  # noqa: RUF012
+    """Contributions dropped for an old base."""
+    problem: str = ""
+    """What keeps it from committing."""
+    maintenance_problem: str = ""
+    """What keeps it from writing snapshots or cleaning up."""

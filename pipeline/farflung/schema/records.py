@@ -1,0 +1,243 @@
+"""What a run keeps in its store. The admin chain's records are in `control`."""
+
+from typing import Literal
+
+from farflung.schema.layout import Layout, Piece
+from farflung.schema.settings import Settings
+from farflung.schema.wire import Amount, Count, Frozen, Name, Nonce
+
+
+class Manifest(Frozen):
+    """Written once, by `farflung init`."""
+
+    TAG = "Manifest"
+    run: Nonce
+    time: float
+    settings: Settings
+    format: Count = 1
+    """The format in which the run was created."""
+
+    @property
+    def oldest_format(self) -> int:
+        return self.format
+
+
+class PayloadRef(Frozen):
+    """Names one payload."""
+
+    key: str
+    hash: str
+    size: Count
+
+
+class Shaped(Frozen):
+    shape: tuple[Count, ...]
+    dtype: str
+
+
+class Part(Frozen):
+    ref: PayloadRef
+    pieces: tuple[Piece, ...]
+
+
+class Bundle(Frozen):
+    """Tensors kept exactly, in parts of bounded size: a frozen base, or an optimizer's state."""
+
+    tensors: tuple[Shaped, ...] = ()
+    parts: tuple[Part, ...] = ()
+
+
+class Fingerprint(Frozen):
+    """Recognises a frozen tensor: by hash in the same precision, and by a sample of its values in another."""
+
+    hash: str
+    sample: tuple[float, ...]
+
+
+class Genesis(Frozen):
+    """Commits version 0 of every fragment."""
+
+    TAG = "Genesis"
+    run: Nonce
+    nonce: Nonce
+    time: float
+    learner: Name
+    layout: Layout
+    hashes: tuple[str, ...]
+    base: Bundle
+    """The layout's frozen tensors, in order."""
+    fingerprints: tuple[Fingerprint, ...]
+    files: dict[Literal["config.json", "generation_config.json", "adapter_config.json"], str] = {}  # noqa: RUF012
+    extra_state: dict[str, bytes] = {}  # noqa: RUF012
+    """What the modules' `get_extra_state` returned, by its key in the state dict."""
+    outer_hashes: tuple[str, ...] = ()
+    """Only a fork starts with an outer state, and with tokens."""
+    tokens: Count = 0
+    useful_tokens: Count = 0
+
+    @property
+    def oldest_format(self) -> int:
+        return 2 if any(spec.averaged for spec in self.layout.tensors) else 1
+
+    def commit(self, fragment: int) -> "Commit":
+        useful = TokenCount(total=self.useful_tokens) if self.useful_tokens else None
+        return Commit(
+            run=self.run,
+            nonce=self.nonce,
+            time=self.time,
+            fragment=fragment,
+            version=0,
+            hash=self.hashes[fragment],
+            outer_hash=self.outer_hashes[fragment] if self.outer_hashes else "",
+            token_count=TokenCount(total=self.tokens, useful=useful),
+        )
+
+
+class TokenCount(Frozen):
+    """Tokens trained by all learners, and how much of each learner's own count that includes."""
+
+    generation: Count = 0
+    """The admin position of the last rollback. Counts of different generations do not compare."""
+    total: Count = 0
+    counted: dict[Name, tuple[Count, Count]] = {}  # noqa: RUF012
+    """Each learner's incarnation and cumulative tokens."""
+    useful: "TokenCount | None" = None
+    """The same for the tokens that have merged or are about to, in a run whose budget counts those."""
+
+    @property
+    def useful_total(self) -> int:
+        return self.useful.total if self.useful else 0
+
+
+class Merged(Frozen):
+    learner: Name
+    ref: PayloadRef
+    steps: Count
+    tokens: Count
+    weight: Amount
+    """The admin weight in force."""
+    share: Amount
+    norm: Amount
+    clip: Amount = 1.0
+    """Below 1 when the contribution was scaled down for its size."""
+    credited_tokens: Count | None = None
+    """The tokens that its share was worked out from, when those that it claimed were not believed."""
+    buffers_dropped: bool = False
+    """Whether its floating buffers were left out for their size."""
+    age: Count = 0
+    """The rounds that it missed before this one."""
+
+
+class Rejected(Frozen):
+    learner: Name
+    key: str
+    reason: str
+
+
+class OuterStep(Frozen):
+    """All that a replay needs beyond the payloads, since norms differ in their last bits between machines."""
+
+    outer_lr: float
+    outer_momentum: float
+    coefficients: bytes
+    """float32, one for each contribution and piece."""
+    gains: bytes
+    """float32, one for each piece; multiplies the sum."""
+
+
+class Commit(Frozen):
+    """One version of one fragment. Created once, and never changed or deleted."""
+
+    TAG = "Commit"
+    run: Nonce
+    nonce: Nonce
+    """Unique to the attempt, so that a writer can recognise its own record."""
+    time: float
+    fragment: Count
+    version: Count
+    hash: str
+    checksum: int | None = None
+    """Of the parameters, for ranks that each hold a part. The first release's synchronizers write none."""
+    parent: str = ""
+    """The nonce of the version before. Empty in a rollback that could not read that record."""
+    outer_hash: str = ""
+    """Of the momentum and residual."""
+    update: PayloadRef | None = None
+    """None at version 0 and in a rollback, which are read from their snapshots."""
+    outer_step: OuterStep | None = None
+    merged: tuple[Merged, ...] = ()
+    rejected: tuple[Rejected, ...] = ()
+    unread: tuple[Rejected, ...] = ()
+    """Contributions that the store would not give to the synchronizer. That is no fault of their learners'."""
+    absent: tuple[Name, ...] = ()
+    """Live learners that had not answered."""
+    late: tuple[Name, ...] = ()
+    """Learners whose contribution to an earlier version came in during this one."""
+    reason: str = ""
+    control: Count = 0
+    """The position in the admin chain, which holds the settings in force."""
+    generation: Count = 0
+    final: Count = 0
+    """In a last round, the admin position of the end that asked for it."""
+    rollback: str | None = None
+    slot: Count = 0
+    """In lockstep, the interval of the run that this version ends."""
+    interval_steps: Amount = 0.0
+    """Steps of the pace-setting learner since the version before; 0 when unknown."""
+    round_s: Amount = 0.0
+    sizes: tuple[tuple[Amount, Count], ...] = ()
+    """The typical norm and steps of a contribution in recent rounds."""
+    token_count: TokenCount = TokenCount()
+    weights_norm: Amount = 0.0
+    """Of the version before, beside which a contribution's norm is large or small. 0 when unknown."""
+
+    @property
+    def learners(self) -> set[str]:
+        """Everyone who was known to be there, whatever became of their work."""
+        named = (entry.learner for entries in (self.merged, self.rejected, self.unread) for entry in entries)
+        return {*named, *self.absent, *self.late}
+
+
+class Claim(Frozen):
+    """One process's hold on a learner's name. The highest number is the newest."""
+
+    TAG = "Claim"
+    nonce: Nonce
+    time: float
+    run: str = ""
+
+
+class OptimizerSave(Frozen):
+    TAG = "OptimizerSave"
+    signature: str
+    """State moves only between optimizers with equal signatures."""
+    slots: tuple[tuple[Count, str, str], ...]
+    """For each tensor of the bundle: optimizer, parameter name and state key."""
+    extras: bytes
+    """State that is not a tensor."""
+    master_keys: tuple[str, ...]
+    bundle: Bundle
+    narrowed: tuple[Count, ...] = ()
+    """The tensors that the bundle holds in bfloat16, and the optimizer in float32."""
+
+    @property
+    def oldest_format(self) -> int:
+        return 2 if self.narrowed else 1
+
+    def as_held(self) -> list[Shaped]:
+        narrowed = set(self.narrowed)
+        tensors = enumerate(self.bundle.tensors)
+        return [one.model_copy(update={"dtype": "float32"}) if n in narrowed else one for n, one in tensors]
+
+
+class Save(Frozen):
+    """What a learner needs, beyond the weights, to carry on after a restart."""
+
+    TAG = "Save"
+    steps: Count
+    tokens: Count
+    data_seed: Count
+    states: tuple[bytes, ...]
+    """The script's `state` objects and the optimizers' hyperparameters, for each rank."""
+    extra_state: dict[str, bytes] = {}  # noqa: RUF012
+    """As in `Genesis`."""

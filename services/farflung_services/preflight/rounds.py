@@ -1,0 +1,113 @@
+"""How long a fragment's round takes, and how much of an interval it keeps the links and the cores busy."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from farflung.schema.choices import CODEC_CHOICES, OUTER_OPTIMIZER_CHOICES
+from farflung.schema.settings import Settings
+from farflung_services.preflight import transfers
+from farflung_services.preflight.job import Job
+
+# CPU seconds for each value, rounded from benchmarks.sizes, benchmarks.crowd and benchmarks.kernels.
+CODE_S = 7e-9
+"""A rank copies and encodes its share, or applies and adopts it."""
+CARRY_S = 2e-9
+"""A carrier joins the ranks' parts into a payload, or deals one out, the way between the ranks included."""
+CHECK_S, SUM_S, PUBLISH_S, SNAPSHOT_S = 6e-9, 1e-9, 8e-9, 45e-9
+SERIAL_SHARE = 0.15
+"""Of a round's arithmetic, what more cores do not shorten."""
+MAX_LOAD = 0.5
+"""Of a link or a synchronizer. The rest is for saves, joins and catching up."""
+
+
+@dataclass(frozen=True)
+class Rounds:
+    job: Job
+    settings: Settings
+    fragments: int
+
+    @property
+    def values(self) -> float:
+        return self.job.parameters / self.fragments
+
+    @property
+    def up_bytes(self) -> float:
+        return self.values * CODEC_CHOICES[self.settings.upload_codec].wire_bits / 8
+
+    @property
+    def down_bytes(self) -> float:
+        return self.values * CODEC_CHOICES[self.settings.download_codec].wire_bits / 8
+
+    @property
+    def state_bytes(self) -> float:
+        """A fragment's parameters, residual and outer optimizer's vectors: in a synchronizer, and in a snapshot."""
+        return 4 * (2 + OUTER_OPTIMIZER_CHOICES[self.settings.outer_optimizer].state_vectors) * self.values
+
+    @property
+    def code_s(self) -> float:
+        return self.values * (CODE_S / self.job.ranks + CARRY_S * (self.job.ranks > 1))
+
+    def _shared_s(self, cpu_s: float) -> float:
+        return self.values * cpu_s * (SERIAL_SHARE + (1 - SERIAL_SHARE) / self.job.sync_cores)
+
+    @cached_property
+    def stages_s(self) -> dict[str, float]:
+        """In order. A message takes half a round trip to arrive, and waits as long behind the previous request."""
+        job, rtt_s = self.job, self.job.rtt_ms / 1000
+        return {
+            "call": rtt_s + job.step_s / 2,
+            "encode": self.code_s,
+            "upload": transfers.transfer_s(job, self.up_bytes) + rtt_s,
+            # Learners on equal links answer together, which is the worst case.
+            "check": transfers.synchronizer_transfer_s(job, self.up_bytes, job.learners)
+            + max(self._shared_s(CHECK_S), job.learners * self.values * CHECK_S / job.sync_cores),
+            "merge": self._shared_s(job.learners * SUM_S + PUBLISH_S)
+            + transfers.synchronizer_transfer_s(job, self.down_bytes)
+            + transfers.STORE_S,
+            "download": rtt_s + transfers.transfer_s(job, self.down_bytes),
+            "adopt": self.code_s + job.step_s / 2,
+        }
+
+    @property
+    def answer_s(self) -> float:
+        return sum(self.stages_s[stage] for stage in ("call", "encode", "upload", "check"))
+
+    @property
+    def round_trip_s(self) -> float:
+        return sum(self.stages_s.values())
+
+    @property
+    def link_busy_s(self) -> float:
+        """In each interval, for the busier direction of a learner's links."""
+        return transfers.busy_s(self.job, max(self.up_bytes, self.down_bytes), self.fragments)
+
+    @property
+    def synchronizer_cpu_s(self) -> float:
+        """In each interval, of all of them together."""
+        each = self.job.learners * (CHECK_S + SUM_S) + PUBLISH_S + SNAPSHOT_S / self.settings.snapshot_every
+        return self.job.parameters * each
+
+    @property
+    def synchronizer_busy_s(self) -> float:
+        """In each interval, for the cores or the link of the one with the most fragments."""
+        job, snapshot = self.job, self.state_bytes / self.settings.snapshot_every  # written, and read back by clean-up
+        moved = max(job.learners * self.up_bytes, self.down_bytes) + snapshot
+        cpu_s = self.synchronizer_cpu_s / self.fragments / job.sync_cores
+        return math.ceil(self.fragments / job.synchronizers) * max(
+            cpu_s, moved / transfers.bytes_per_s(job.sync_link_mbps)
+        )
+
+    @property
+    def shortest_interval_s(self) -> float:
+        """To which a shorter one stretches."""
+        return max(self.round_trip_s, self.link_busy_s, self.synchronizer_busy_s)
+
+    def needs(self, round_trips: int) -> tuple[int, str]:
+        """The shortest interval that holds so many round trips and overloads nothing, in steps, and what sets it."""
+        step_s = self.job.step_s
+        return max(
+            (round_trips * math.ceil(self.round_trip_s / step_s), "the round trip"),
+            (math.ceil(self.link_busy_s / MAX_LOAD / step_s), "the link"),
+            (math.ceil(self.synchronizer_busy_s / MAX_LOAD / step_s), "the synchronizer"),
+        )

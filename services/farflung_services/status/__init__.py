@@ -1,0 +1,1 @@
+"""One view of a run, which the commands, the API and the metrics all show."""

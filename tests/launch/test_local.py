@@ -1,0 +1,165 @@
+"""Whole fleets on the backend `local`."""
+
+import json
+import os
+import re
+import signal
+import ssl
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import unquote
+
+import httpx
+import pytest
+import redis
+
+from cli.command import COMMAND, answer, farflung, refusal, running
+from farflung.schema.errors import AccessError
+from farflung.transport.bus.redis_bus import RedisBus
+from farflung_services.launch import credentials
+from launch.fleets import ODD, toml
+from support.waiting import wait_gently, wait_until
+
+pytestmark = pytest.mark.server
+
+
+def script_of(fleet, name):
+    return int(re.findall(r"process (\d+)\.", fleet.home.read_log(name, None))[-1])
+
+
+def test_a_fleet_stays_up_keeps_its_secrets_and_goes_down(make_fleet, s3_url, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "a very secret token")
+    fleet = make_fleet(s3_url)
+    fleet.add("a", command=["python", "my script.py", *ODD], secrets={"NOTE_TOKEN": "$MY_TOKEN"}, stalled_after_s=4)
+    launched = fleet.launch()
+    assert launched["started"] == ["services", "a-1"]
+    fleet.wait_for("a-1", "joined, resumed=False")
+    assert answer("logs", "a-1", fleet.file)["lines"].count(f"arguments {json.dumps(ODD)} in {fleet.folder}")
+
+    made = fleet.home.state.credentials
+    viewer = {"Authorization": f"Bearer {made['FARFLUNG_VIEWER_TOKEN']}"}
+    assert httpx.get(launched["dashboard"] + "v1/status", headers=viewer).json()["store"] == s3_url
+    status = subprocess.run(
+        ["sh", "-c", '. "$0"; "$@"', launched["variables"], *COMMAND, "status"], capture_output=True
+    )
+    assert b"a-1" in status.stdout
+    address = f"127.0.0.1:{fleet.values['services']['redis_port']}"
+    with closing(RedisBus(credentials.redis_url(made, "learner", address), "x")) as bus, pytest.raises(AccessError):
+        bus.send("announcements", b"")
+    stranger = credentials.redis_url(
+        made | {credentials.CERTIFICATE: credentials.generate()[credentials.CERTIFICATE]}, "learner", address
+    )
+    with closing(RedisBus(stranger, "x")) as bus, pytest.raises(AccessError, match="not trusted"):
+        bus.send("progress", b"")
+    with pytest.raises(redis.ConnectionError):
+        redis.Redis.from_url(f"redis://{address}", retry=None).ping()
+
+    os.kill(script_of(fleet, "a-1"), signal.SIGTERM)
+    fleet.wait_for("a-1", "joined, resumed=True")
+    os.kill(script_of(fleet, "a-1"), signal.SIGKILL)
+    fleet.wait_for("a-1", "joined, resumed=True", 2)
+    [server] = [process for process in fleet.processes() if process.name() == "redis-server"]
+    server.kill()
+    fleet.wait_for("services", "Ready to accept connections", 2)
+    (fleet.folder / "hang-a-1-None").touch()
+    fleet.wait_for("a-1", "joined, resumed=True", 3)
+    causes = re.findall(r"the script (.*), and is started again", fleet.log("a-1"))
+    assert causes == ["was preempted", "was killed by signal 9", "took no step for too long"]
+    wait_gently(lambda: fleet.jobs()["a-1"]["learner"] == "active", "the learner to be shown")
+
+    secrets = [*(value for name, value in made.items() if name != credentials.CERTIFICATE), "a very secret token"]
+    secrets.append(os.environ["AWS_SECRET_ACCESS_KEY"])
+    seen = [" ".join(process.cmdline()) for process in fleet.processes()] + [str(launched), fleet.log("services")]
+    seen += [file.read_text() for file in fleet.home.folder.glob("*.sh")] + [fleet.log("a-1")]
+    assert "'NOTE_TOKEN': '[secret]'" in seen[-1] and "FARFLUNG_ADMIN_TOKEN" not in seen[-1]
+    assert not [secret for secret in secrets for text in seen if secret in text]
+    assert not fleet.home.folder.stat().st_mode & 0o077
+
+    assert answer("down", cwd=fleet.folder)["removed"] == ["a-1", "services"]
+    assert not fleet.processes() and fleet.log("a-1").count("left for preempted") == 2
+    assert not [secret for secret in secrets for file in fleet.home.folder.iterdir() if secret in file.read_text()]
+    assert answer("down")["removed"] == [] and answer("verify", "--store", s3_url)["ok"]
+
+
+def test_launching_again_changes_only_what_the_file_changed(fleet):
+    sleeper = ["sleep", "600"]
+    fleet.add("a", command=sleeper, count=2)
+    fleet.add("b", command=sleeper, check=False)
+    fleet.launch()
+    fleet.operate("set", "sync_every=12")
+    wait_gently(lambda: sum(process.name() == "sleep" for process in fleet.processes()) == 3, "the scripts")
+    before = set(fleet.processes())
+    again = fleet.launch()
+    assert (again["started"], sorted(again["kept"])) == ([], ["a-1", "a-2", "b-1", "services"])
+    assert set(fleet.processes()) == before
+
+    fleet.add("a", command=sleeper, count=1)
+    fleet.add("b", command=["sleep", "601"], count=2, check=False)
+    fleet.values["settings"]["quorum"] = 2
+    changed = fleet.launch()
+    assert [changed[key] for key in ("removed", "kept", "started")] == [["a-2"], ["services", "a-1"], ["b-1", "b-2"]]
+    settings = fleet.operate("status")["settings"]
+    assert (settings["quorum"], settings["sync_every"]) == (2, 12)
+
+    fleet.values["settings"]["merge"] = "mean"
+    del fleet.values["learners"]["b"]
+    fleet.file.write_text(toml(fleet.values))
+    assert "merge cannot change" in refusal("launch", fleet.file, code=2)
+    assert {name: job["job"] for name, job in fleet.jobs().items()} == dict.fromkeys(
+        ("services", "a-1", "b-1", "b-2"), "running"
+    )
+    (fleet.home.folder / "fleet.json").unlink()
+    assert len(answer("down", fleet.file)["removed"]) == 4 and not fleet.processes()
+
+
+def test_a_bad_site_gets_no_learner_and_a_crashing_script_is_given_up_on(make_fleet, s3_url, monkeypatch):
+    monkeypatch.setenv("WRONG", "not the right key")
+    fleet = make_fleet(s3_url)
+    fleet.add("locked-out", secrets={"AWS_ACCESS_KEY_ID": "$WRONG", "AWS_SECRET_ACCESS_KEY": "${WRONG}"})
+    fleet.add("typo", command="pyhton train.py")
+    fleet.add("crashing", command=[sys.executable, "-c", "raise ValueError('no such data set')"], restarts=2)
+    fleet.add("short", command="true", check=False)
+    launched = fleet.launch(code=1)
+    assert sorted(launched["started"]) == ["crashing-1", "services", "short-1"]
+    assert "store reach" in launched["failed"]["locked-out"] and "'pyhton'" in launched["failed"]["typo"]
+    job = wait_gently(lambda: (job := fleet.jobs()["crashing-1"])["job"] == "failed" and job, "the agent to give up")
+    assert "3 quick crashes" in job["detail"] and "ValueError: no such data set" in job["detail"]
+    assert "  | ValueError: no such data set" in farflung("logs", "crashing-1", fleet.file, "--tail", 3).stdout
+    assert fleet.jobs()["short-1"]["detail"] == "the script has ended by itself"
+    assert "it has crashing-1," in refusal("logs", "crashing", fleet.file, code=1)
+
+
+def test_an_interrupted_launch_leaves_nothing_that_down_cannot_find(fleet):
+    fleet.add("a", setup="touch in-setup; sleep 600")
+    fleet.file.write_text(toml(fleet.values))
+    with subprocess.Popen([*COMMAND, "launch", fleet.file]) as launch:
+        wait_until((fleet.folder / "in-setup").exists, "the check's job", 120)
+        assert "another launch" in refusal("down", fleet.file, code=1)
+        launch.kill()
+    assert answer("down")["removed"] == ["a-check", "services"] and not fleet.processes()
+
+
+def test_with_a_redis_of_its_own_a_fleet_trains_and_ends_by_itself(fleet, redis_url, monkeypatch):
+    monkeypatch.setenv("THE_REDIS", redis_url)
+    fleet.values |= {"redis": "$THE_REDIS", "settings": {"total_tokens": 400}}
+    fleet.add("pair", ranks=2, check=False)
+    fleet.launch()
+    assert "redis-server" not in [process.name() for process in fleet.processes()]
+    wait_gently(lambda: not fleet.processes(), "every job to end", 180)
+    assert {job["job"] for job in fleet.jobs().values()} == {"finished"}
+    assert "rank 1" in fleet.log("pair-1") and fleet.operate("status")["state"] == "finished"
+    assert "has finished; raise settings.total_tokens" in refusal("launch", fleet.file, code=1)
+
+
+def test_the_admin_service_speaks_tls_with_a_fleets_certificate(tmp_path):
+    made, store = credentials.generate(), tmp_path / "run"
+    Path(pem := tmp_path / "both.pem").write_text(unquote(made[credentials.KEY] + made[credentials.CERTIFICATE]))
+    farflung("init", "--store", store)
+    assert "for TLS" in refusal("admin", "--store", store, "--port", 0, "--tls-certificate", tmp_path / "no", code=2)
+    with running(tmp_path, "admin", "admin", "--store", store, "--port", 0, "--tls-certificate", pem) as admin:
+        trust = ssl.create_default_context(cadata=unquote(made[credentials.CERTIFICATE]))
+        trust.check_hostname = False
+        url = admin.wait_for(r"https://127.0.0.1:\d+")[0]
+        assert httpx.get(url + "/healthz", verify=trust, timeout=60).status_code == 200

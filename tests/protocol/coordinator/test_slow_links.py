@@ -1,0 +1,216 @@
+"""Work that is slow, late or cut off, on the harness. H is 20, and a step takes 0.1 s."""
+
+import pytest
+
+from farflung.ledger.verify import verify
+from farflung.ledger.weights import read_weights
+from farflung.schema.errors import UnavailableError
+from farflung_services.status.observer import Observer
+from farflung_services.status.view import build_status
+from protocol.coordinator.stage import TOKENS_PER_STEP, USUAL_MOVE, names
+
+PLAIN = {"outer_lr": 1, "outer_momentum": 0, "merge": "mean", "upload_codec": "fp32", "download_codec": "fp32"}
+
+
+def status(stage):
+    return build_status(Observer(*stage.world.connect(), parallel=False).observe())
+
+
+def line(stage, name):
+    return next(one for one in status(stage).learners if one.name == name)
+
+
+def warnings(stage):
+    return {one.code: one.message for one in status(stage).warnings}
+
+
+def merged_steps(stage, name):
+    return sum(entry.steps for merge in stage.merges for entry in merge.merged if entry.learner == name)
+
+
+def cut_off(learner):
+    """Returns the call that mends the link."""
+
+    def refuse(request):
+        raise UnavailableError("no route")
+
+    learner.link.before.append(refuse)
+    return lambda: learner.link.before.remove(refuse)
+
+
+def finish(stage):
+    stage.run_until(lambda: stage.control.finished(stage.fragments), 200)
+
+
+@pytest.mark.parametrize(("carry", "least", "most"), [(0, 0.5, 0.75), (0.5, 0.75, 0.9), (1, 0.999, 1.001)])
+def test_the_model_gets_the_carried_share_of_the_steps_in_flight(make_stage, carry, least, most):
+    stage = make_stage(carry=carry, **PLAIN)
+    before, learner = read_weights(stage.world.ledger)["0"], stage.join("a", upload_s=0.7)
+    stage.run(30)
+    stage.admin("stop")
+    finish(stage)
+    moved = (read_weights(stage.world.ledger)["0"] - before).mean() / (learner.steps * USUAL_MOVE)
+    assert least < moved < most
+
+
+def test_a_slow_uplink_holds_up_no_round_and_its_work_merges_later(make_stage):
+    stage = make_stage()
+    for name in "abc":
+        stage.join(name)
+    far = stage.join("far", upload_s=2.5)
+    stage.run(60)
+    assert max(merge.round_s for merge in stage.merges[1:]) < 0.5
+    assert merged_steps(stage, "far") > 0.4 * far.steps
+    late = [entry for merge in stage.merges for entry in merge.merged if entry.age]
+    assert {entry.learner for entry in late} == {"far"}
+    assert len({entry.ref.key for entry in late}) == len(late)
+    assert not verify(stage.world.ledger).problems
+
+
+def test_the_outer_step_follows_who_is_in_a_round_and_ends_with_the_mean(make_stage):
+    stage = make_stage()
+    for name in "abc":
+        stage.join(name)
+    stage.join("far", upload_s=2.5)
+    stage.run(30)
+    stage.admin("stop")
+    finish(stage)
+    *commits, last = [commit for commit in stage.world.commits() if commit.fragment == 0 and commit.version > 2]
+    assert {(len(one.merged), round(one.outer_step.outer_lr, 2)) for one in commits} == {(3, 0.52), (4, 0.6)}
+    assert last.final and (last.outer_step.outer_lr, last.outer_step.outer_momentum) == (1, 0)
+
+
+@pytest.mark.parametrize("slowness", [10, 50])
+def test_a_slow_learner_is_not_starved(make_stage, slowness):
+    stage = make_stage(fragments=3)
+    stage.join("a"), stage.join("b")
+    slow = stage.join("slow", step_s=0.1 * slowness)
+    stage.run(40)
+    assert max(merge.round_s for merge in stage.merges) < 1.2
+    assert merged_steps(stage, "slow") > 0.5 * slow.steps * stage.fragments
+
+
+def test_an_answer_that_a_round_waited_for_is_merged_although_the_window_then_shrinks(make_stage):
+    stage = make_stage(sync_every=24)
+    for name, step_s in (("fast", 0.1), ("slow", 0.5), ("slowest", 2.5)):
+        stage.join(name, step_s=step_s)
+    stage.run(40)
+    assert all("fast" in names(merge) for merge in stage.merges)
+
+
+def test_a_round_waits_for_a_learner_only_while_that_saves_work(make_stage):
+    stage = make_stage()
+    stage.join("a"), stage.join("b")
+    far = stage.join("far", upload_s=0.5)
+    stage.run(10)
+    assert [names(stage.next_merge()) for _ in range(3)] == [["a", "b", "far"]] * 3
+    far.upload_s = 1.6
+    stage.run(30)
+    rounds_s = sorted(stage.next_merge().round_s for _ in range(9))
+    assert rounds_s[4] < 0.5 and rounds_s[-1] < 1.2
+
+
+def test_a_learner_whose_work_is_dropped_is_named(make_stage):
+    stage = make_stage(carry=0, grace=0.2)
+    stage.join("a"), stage.join("far", upload_s=5)
+    stage.run(30)
+    assert "merge: far (0% " in warnings(stage)["work_lost"] and status(stage).useful < 0.5
+
+
+@pytest.mark.parametrize("trouble", ["cut off", "weightless", "refused", "rejected"])
+def test_work_that_cannot_merge_does_not_spend_the_budget(make_stage, trouble):
+    budget = 1500 * TOKENS_PER_STEP
+    stage = make_stage(total_tokens=budget, learner_timeout_s=3)
+    stage.join("a")
+    troubled, mend = stage.join("b"), lambda: None
+    stage.run(5)
+    if trouble == "cut off":
+        mend = cut_off(troubled)
+    elif trouble == "weightless":
+        stage.admin("weight", name="b", weight=0)
+    elif trouble == "refused":
+        troubled.upload_s = 1e9
+    else:
+        troubled.fault = "not finite"
+    stage.run(80)
+    before = status(stage).progress
+    mend()
+    stage.run(5)
+    assert stage.control.end is None and status(stage).progress - before < 0.12
+    finish(stage)
+    merged = sum(entry.tokens for merge in stage.merges for entry in merge.merged)
+    assert merged == pytest.approx(budget, rel=0.05)
+
+
+def test_a_budget_of_trained_tokens_counts_them_all(make_stage):
+    stage = make_stage(total_tokens=400 * TOKENS_PER_STEP, budget_counts="trained")
+    first, second = stage.join("a"), stage.join("b")
+    stage.admin("weight", name="b", weight=0)
+    finish(stage)
+    assert first.steps + second.steps == pytest.approx(400, rel=0.05)
+
+
+def test_a_learner_that_is_cut_off_does_not_end_the_run_alone(make_stage):
+    stage = make_stage(total_tokens=200 * TOKENS_PER_STEP)
+    learner = stage.join("a")
+    stage.run(3)
+    mend = cut_off(learner)
+    stage.run(60)
+    assert learner.steps > 400 and not learner.stop_reason
+    mend()
+    finish(stage)
+
+
+def test_a_learner_can_be_told_to_wait_while_it_is_cut_off(make_stage):
+    stage = make_stage(when_cut_off="wait")
+    stage.join("a")
+    learner = stage.join("b")
+    stage.run(3)
+    mend = cut_off(learner)
+    stage.run(30)
+    steps = learner.steps
+    stage.run(30)
+    assert learner.steps == steps < 250
+    mend()
+    stage.run_until(lambda: learner.steps > steps and names(stage.merges[-1]) == ["a", "b"])
+
+
+def test_every_token_is_merged_or_in_flight_or_lost_with_its_cause(make_stage):
+    stage = make_stage(fragments=2, learner_timeout_s=3)
+    stage.join("a")
+    learner = stage.join("b")
+    stage.run(5)
+    mend = cut_off(learner)
+    stage.run(40)
+    mend()
+    stage.run(10)
+    stage.admin("weight", name="b", weight=0)
+    stage.run(10)
+    seen = line(stage, "b")
+    assert seen.tokens_lost.keys() == {"late", "weightless"}
+    assert seen.tokens_merged + seen.tokens_in_flight + sum(seen.tokens_lost.values()) == pytest.approx(
+        seen.tokens, abs=2
+    )
+    assert seen.tokens_merged == pytest.approx(merged_steps(stage, "b") * TOKENS_PER_STEP / 2, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("upload_s", "steps", "low", "high"), [(0, None, 24, 24), (3, None, 75, 125), (0, 400, 6, 10), (3, 1000, 50, 75)]
+)
+def test_the_interval_follows_the_round_trip_and_the_budget(make_stage, upload_s, steps, low, high):
+    stage = make_stage(sync_every="auto", total_tokens=steps and steps * TOKENS_PER_STEP)
+    stage.join("a", upload_s=upload_s)
+    stage.run(30)
+    assert low <= stage.control.settings.sync_every <= high
+    reasons = [one.admin_action.reason for one in stage.world.ledger.audit() if one.admin_action.action == "tune"]
+    assert bool(reasons) == (low != 24) and len(reasons) < 4 and all("round trip" in reason for reason in reasons)
+
+
+def test_an_interval_that_is_given_holds_until_it_is_set_to_auto(make_stage):
+    stage = make_stage(total_tokens=200 * TOKENS_PER_STEP)
+    stage.join("a")
+    stage.run(3)
+    assert stage.control.settings.sync_every == 20 and "about 10 rounds" in warnings(stage)["few_rounds"]
+    stage.admin("set", settings={"sync_every": "auto"})
+    stage.run(4)
+    assert stage.control.settings.sync_every < 10 and "few_rounds" not in warnings(stage)
