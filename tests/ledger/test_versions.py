@@ -46,6 +46,15 @@ def test_a_damaged_snapshot_is_passed_over_and_never_becomes_the_floor(history):
     history.assert_reads(8)
 
 
+def test_a_damaged_snapshot_is_named_and_not_the_older_update_that_clean_up_took(history):
+    pin(history.ledger, "early", "test")  # which keeps an older snapshot to fall back on
+    history.grow(4)
+    assert Cleaner(history.ledger, "test").fragments([0]).floors == {0: 6}
+    history.damage("snapshots", 6)
+    with pytest.raises(CorruptError, match=r"snapshots/0000/000000000006.* is damaged"):
+        read_weights(history.ledger)
+
+
 def test_a_damaged_update_is_never_applied(history):
     history.damage("updates", 4)
     with pytest.raises(CorruptError, match=history.stored_keys("updates", 4)[0]):

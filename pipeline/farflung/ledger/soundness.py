@@ -46,20 +46,25 @@ def from_snapshots(
     ledger: Ledger, target: Commit, start: Callable[[Commit], T], advance: Callable[[T, Commit], object]
 ) -> T:
     """Work forward to `target` from the newest snapshot that can be read."""
-    failures: list[FarflungError] = []
+    failures: dict[int, FarflungError] = {}
     for snapshot in snapshot_commits(ledger, target.fragment, target.version):
         try:
             state = start(snapshot)
         except UNREADABLE as error:
-            failures.append(error)
+            failures[snapshot.version] = error
             continue
         for version in range(snapshot.version + 1, target.version + 1):
-            commit = target if version == target.version else ledger.require_commit(target.fragment, version)
-            if commit.rollback is not None and failures:  # only its own snapshot leads past a rollback
-                raise failures[0]
-            advance(state, commit)
+            try:
+                commit = target if version == target.version else ledger.require_commit(target.fragment, version)
+                if commit.rollback is not None and failures:  # only its own snapshot leads past a rollback
+                    raise failures[max(failures)]
+                advance(state, commit)
+            except MissingError:
+                if version <= max(failures, default=0):  # clean-up took what that snapshot made needless
+                    raise failures[max(failures)] from None
+                raise
         return state
-    raise failures[0]
+    raise failures[max(failures)]
 
 
 def _value_sizes(ledger: Ledger, index: int) -> list[int]:

@@ -109,7 +109,7 @@ def newest(ledger: Ledger, fragment: int, read: Callable[[Commit], T]) -> tuple[
         floor = ledger.control().floors.get(fragment, 0)
         try:
             return head, read(head)
-        except MissingError:
+        except UNREADABLE:
             if ledger.control().floors.get(fragment, 0) == floor and head.version >= floor:
                 raise
             head = ledger.head(fragment)
