@@ -34,6 +34,7 @@ class Storm:
         self.frozen: dict[str, list[float]] = {}
         """When the process behind each report was frozen."""
         self.takeovers: list[tuple[str, float, list[int]]] = []
+        """What was done to a synchronizer, when, and the fragments that it owned."""
         self.seen: dict[tuple[int, int], str] = {}
 
     def launch(self, name: str) -> None:
@@ -58,7 +59,8 @@ class Storm:
     def strike(self, fault: str) -> None:
         run, (what, *_, whom) = self.run, fault.split()
         server = {"Redis": run.redis, "MinIO": run.minio}.get(whom)
-        owned = {lease.synchronizer: [view.fragment for view in lease.rounds] for _, lease in run.channel.leases()}
+        leases = [lease for _, lease in run.channel.leases()]
+        owned = {lease.synchronizer: [view.fragment for view in lease.rounds] for lease in leases}
         name = self._random.choice(LEARNERS if whom == "learner" else [name for name in owned if owned[name]])
         victim = server.process if server else run.processes.children[name]
         if what == "flush":
@@ -66,7 +68,9 @@ class Storm:
             return
         victim.send_signal(signal.SIGKILL if what == "kill" else signal.SIGSTOP)
         if whom == "synchronizer":
-            self.takeovers.append((what, time.time(), owned[name]))
+            copies = {index for lease in leases if lease.synchronizer != name for index in lease.following}
+            peer = "follows" if copies >= set(owned[name]) else "has no copy"
+            self.takeovers.append((f"{what} of a synchronizer whose peer {peer}", time.time(), owned[name]))
         elif (what, whom) == ("freeze", "learner"):
             self.frozen.setdefault(f"{name}-{self._lives[name]}", []).append(time.time())
         time.sleep(DOWN_S + (2 if whom == "synchronizer" else 0))  # so that only its peer can resume in time
@@ -120,14 +124,14 @@ def main() -> None:
         ("commits seen during the run and gone at its end", len(lost)),
         ("problems that `verify` finds", report.problems or 0),
     ]
-    for kind in ("kill", "freeze"):
-        if gaps := [resumed_s(commits, at, fragments) for what, at, fragments in storm.takeovers if what == kind]:
-            rows.append(
-                (
-                    f"{kind} of a synchronizer to the next commit, s: median, worst",
-                    f"{median(gaps):.1f}, {max(gaps):.1f}",
-                )
+    for kind in sorted({what for what, _, _ in storm.takeovers}):
+        gaps = [resumed_s(commits, at, fragments) for what, at, fragments in storm.takeovers if what == kind]
+        rows.append(
+            (
+                f"{kind}, to the next commit: times, median, worst",
+                f"{len(gaps)}, {median(gaps):.1f} s, {max(gaps):.1f} s",
             )
+        )
     print_table(f"{options.minutes:g} minutes of faults", ("measure", "figure"), rows)
 
 
