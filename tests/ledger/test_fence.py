@@ -14,6 +14,8 @@ from farflung.schema.settings import Settings
 from farflung.transport.urls import open_store
 from support.waiting import wait_until
 
+SPARE = keys.spare(keys.MANIFEST)
+
 
 @pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.server)])
 def store(request, tmp_path):
@@ -45,7 +47,7 @@ def test_a_process_that_outlives_its_run_leaves_the_next_alone(store, act, monke
     make_again(store).put("initial/kept", b"x")
     with pytest.raises(ConflictError, match="now holds a different run"):
         ACTS[act](old)
-    assert listed(store) == ["initial/kept", "run"]
+    assert listed(store) == [SPARE, "initial/kept", "run"]
 
 
 @pytest.mark.parametrize("read", [Ledger.admin_record, data_at, lambda ledger, at: ledger.require_commit(0, at)])
@@ -72,14 +74,14 @@ def test_a_write_that_slips_past_the_fence_is_taken_back_but_not_the_new_runs_ow
     assert keys.admin_record(1) in listed(store)
     with pytest.raises(ConflictError):
         old.fence.check()
-    assert listed(store) == [keys.claim("a", 1), "run"]
+    assert listed(store) == [SPARE, keys.claim("a", 1), "run"]
 
 
 def test_init_clears_the_records_that_were_written_during_a_deletion(store):
     for key in (keys.commit(0, 57), keys.admin_record(9), keys.claim("a", 2), "commits/doctor"):
         store.put(key, b"x")
     Ledger.create(store, Settings())
-    assert listed(store) == ["commits/doctor", "run"]
+    assert listed(store) == [SPARE, "commits/doctor", "run"]
 
 
 def copy(source, target):

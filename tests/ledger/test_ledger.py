@@ -74,7 +74,7 @@ def test_creators_that_race_all_get_one_run(url):
     with ThreadPoolExecutor(6) as pool:
         runs = set(pool.map(lambda _: Ledger.create(store, Settings()).manifest.run, range(6)))
     assert runs == {Ledger.open(url).manifest.run}
-    assert [entry.key for entry in store.entries("")] == [keys.MANIFEST]
+    assert [entry.key for entry in store.entries("")] == [keys.spare(keys.MANIFEST), keys.MANIFEST]
 
 
 def test_other_settings_in_the_same_place_are_refused_by_name(url):

@@ -132,6 +132,11 @@ def one_object_is_damaged_at_rest(sim):
             spoil(key)
         sim.kill(*LEARNERS)  # on their return they need a snapshot, and no new round will bring one
         sim.expect(LEARNERS)
+    with damage(sim) as spoil:
+        control = sim.ledger.record_action(AdminAction(action="weight", name="z", weight=2), "operator")
+        spoil(keys.admin_record(control.position))
+        sim.kill(*LEARNERS, *SYNCHRONIZERS)  # so nobody has that record in memory
+        sim.expect(LEARNERS)
 
 
 def the_newest_version_is_lost(sim):

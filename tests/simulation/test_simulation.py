@@ -105,7 +105,12 @@ def without_repairs(patch):
     patch.setattr(Round, "_repair", lambda self: iter(()))
 
 
+def without_spares(patch):
+    patch.setattr(Ledger, "keep_spare", lambda self, key, record: None)
+
+
 LASTING_HARMS = {
+    without_spares: (lasting.one_object_is_damaged_at_rest, "admin/.* is damaged"),
     without_the_fence: (lasting.the_store_is_emptied_and_made_again, "deleted run|outlived"),
     without_a_place_on_the_bus_for_each_copy: (lasting.a_copy_starts_on_the_same_bus, "stopped committing|copy"),
     without_giving_up_on_unreadable_work: (lasting.one_learners_keys_are_unreadable, "has no unreadable"),

@@ -50,8 +50,12 @@ def fork(source: Ledger, store: Store, checkpoint: str | None, changes: Mapping[
     )
     # The manifest comes last, or a learner that is waiting for this store could supply other weights.
     manifest = manifest.model_copy(update={"time": runtime.wall()})
-    _publish(store, settings, {keys.GENESIS: genesis, keys.admin_record(1): first, keys.MANIFEST: manifest})
-    return Ledger(store, runtime)
+    records: dict[str, Frozen] = {keys.GENESIS: genesis, keys.admin_record(1): first, keys.MANIFEST: manifest}
+    _publish(store, settings, records)
+    ledger = Ledger(store, runtime)
+    for key, record in records.items():
+        ledger.keep_spare(key, record)
+    return ledger
 
 
 def _settings(source: Ledger, commits: Sequence[Commit], changes: Mapping[str, Any]) -> Settings:

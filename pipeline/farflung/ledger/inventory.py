@@ -9,7 +9,7 @@ from farflung.transport.urls import open_store
 
 _ID, _NAME, _NUMBER = "[0-9a-f]{8,32}", r"[\w.-]+", r"\d{12}"
 FOLDERS = {
-    "admin": f"{_NUMBER}|probe",
+    "admin": f"{_NUMBER}|probe|{keys.MANIFEST}",
     "claims": rf"{_NAME}@\d{{8}}|_data/{_NUMBER}",
     "commits": rf"genesis|probe|\d{{4}}/{_NUMBER}",
     "contributions": rf"\d{{4}}/{_NUMBER}\.{_NAME}",
@@ -34,7 +34,7 @@ def own_objects(store: Store) -> list[Entry]:
 
 def _is_ours(key: str) -> bool:
     folder, _, rest = key.partition("/")
-    return re.fullmatch(FOLDERS[folder], rest) is not None
+    return re.fullmatch(FOLDERS[folder], rest.removesuffix(keys.SPARE)) is not None
 
 
 def find_runs(top: Store) -> list[str]:

@@ -1,5 +1,6 @@
 """A run's records in a store: its manifest, its commit chains and its admin chain."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from farflung.transport.runtime import Runtime
 from farflung.transport.store.interface import Entry, MissingError, Patience, Store
 from farflung.transport.urls import open_store
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R", bound=Frozen)
 
@@ -70,6 +72,8 @@ class Ledger:
         self._admin_record: AdminRecord | None = None
         self._heads: dict[int, Commit] = {}
         self._failures: Counter[str] = Counter()
+        self.spares_read: dict[str, str] = {}
+        """What is wrong with each record whose spare has had to stand in."""
         self.fence = Fence(store, self.runtime, lambda: self.read(keys.MANIFEST, Manifest), self._landmarks)
         self.manifest = self.fence.manifest
 
@@ -93,6 +97,8 @@ class Ledger:
             manifest = Manifest(run=runtime.nonce(), time=runtime.wall(), settings=settings, format=FORMAT)
             create_record(store, settings, keys.MANIFEST, manifest)
             ledger = cls(store, runtime)
+            if ledger.manifest.run == manifest.run:
+                ledger.keep_spare(keys.MANIFEST, manifest)
         theirs = ledger.control().settings
         if (different := theirs.differences(settings)) and ledger.manifest.settings.differences(settings):
             changes = [f"{k} is {getattr(theirs, k)} there and {getattr(settings, k)} here" for k in different]
@@ -104,13 +110,37 @@ class Ledger:
 
     def read(self, key: str, kind: type[R]) -> R | None:
         try:
-            record = reread(key, lambda: unpack(self.store.get(key, MAX_RECORD_BYTES), kind))
+            record = self._read(key, kind)
         except MissingError:
             return None
+        except (AccessError, CorruptError) as error:
+            record = self._read_spare(key, kind, error)
         if isinstance(record, Commit | AdminRecord | Genesis | DataRecord) and record.run != self.manifest.run:
             self.fence.check()
             raise CorruptError(f"the stored object {key} is left over from a deleted run; delete it")
         return record
+
+    def _read(self, key: str, kind: type[R]) -> R:
+        return reread(key, lambda: unpack(self.store.get(key, MAX_RECORD_BYTES), kind))
+
+    def _read_spare(self, key: str, kind: type[R], error: Exception) -> R:
+        try:
+            record = self._read(keys.spare(key), kind)
+        except UNREADABLE:
+            raise error from error.__cause__
+        if key not in self.spares_read:
+            self.spares_read[key] = f"{error}; its copy {keys.spare(key)} stands in for it"
+            log.warning("%s", self.spares_read[key])
+        return record
+
+    def keep_spare(self, key: str, record: Frozen) -> None:
+        """Only for the record that stands under `key`. It stands without its spare too, so a failure is no error."""
+        try:
+            create_record(self.store, self.manifest.settings, keys.spare(key), record)
+        except (AccessError, UnavailableError) as error:
+            log.warning("the record %s may have no spare: %s", key, error)
+        finally:
+            self.fence.wrote(keys.spare(key))
 
     def gone(self, key: str, chain: str) -> CorruptError:
         """The error for a record that must be there. Raises `ConflictError` if it went with the whole run."""
@@ -121,12 +151,16 @@ class Ledger:
         """Whether this record is the one that now stands under `key`."""
         self.fence.check(FENCE_S if isinstance(record, Commit | DataRecord) else 0.0)  # learners wait for those
         try:
-            if create_record(self.store, self.manifest.settings, key, record):
-                return True
+            created = create_record(self.store, self.manifest.settings, key, record)
         finally:
             self.fence.wrote(key)
-        standing = self.read(key, type(record))  # the store's own comparison may have read a damaged copy
-        return standing is not None and standing.nonce == record.nonce
+        # The store's own comparison may have read a damaged copy.
+        standing = record if created else self.read(key, type(record))
+        if standing is None or standing.nonce != record.nonce:
+            return False
+        if isinstance(record, Genesis | AdminRecord | DataRecord):  # nothing else could rebuild these
+            self.keep_spare(key, record)
+        return True
 
     def put(self, key: str, payload: bytes) -> PayloadRef:
         self.upload(key, payload)
@@ -167,7 +201,11 @@ class Ledger:
             self.commit(commit.fragment, commit.version)
         except CorruptError:
             self.fence.check()
-            self.store.put(keys.commit(commit.fragment, commit.version), pack(commit))
+            key = keys.commit(commit.fragment, commit.version)
+            try:
+                self.store.put(key, pack(commit))
+            except AccessError:  # a bucket's policy may forbid replacing a record
+                self.keep_spare(key, commit)
 
     def get(self, ref: PayloadRef, limit: int) -> bytes:
         def read() -> bytes:
@@ -322,7 +360,7 @@ def clear_remains(store: Store) -> None:
     if substantial:
         raise refusal
     try:
-        store.delete([key for key in listed if keys.version_of(key) or "@" in key])
+        store.delete([key for key in listed if keys.version_of(key) or "@" in key or key.endswith(keys.SPARE)])
     except AccessError:
         raise refusal from None
 

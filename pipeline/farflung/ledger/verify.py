@@ -38,6 +38,7 @@ def verify(ledger: Ledger) -> Report:
             raise
         except FarflungError as error:
             report.problems.append(str(error))
+    report.problems += ledger.spares_read.values()
     return report
 
 

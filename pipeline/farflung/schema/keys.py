@@ -6,6 +6,7 @@ INITIAL = "initial/"
 SAVES = "saves/"
 PROBES = "probes/"
 CHAINS = ("admin/", "claims/", "commits/")
+SPARE = ".spare"
 PAYLOAD_KINDS = ("contributions", "updates", "snapshots")
 
 
@@ -24,6 +25,11 @@ def claim(learner: str, incarnation: int) -> str:
 def data_record(number: int) -> str:
     """Among the claims, which learners may create and nobody may change. No learner's name starts with "_"."""
     return f"claims/_data/{number:012d}"
+
+
+def spare(record: str) -> str:
+    """Beside the record, so that the same rights cover it. No role may write beside the manifest."""
+    return ("admin/" if record == MANIFEST else "") + record + SPARE
 
 
 def payloads(kind: str, fragment: int) -> str:

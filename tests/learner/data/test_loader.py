@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 import farflung
 from farflung.ledger.data_chain import newest_data
 from farflung.ledger.verify import verify
+from farflung.schema import keys
 from farflung.schema.errors import UnavailableError, UsageError
 from support.cluster import Learner, assert_same, in_background, small_model
 from support.waiting import wait_until
@@ -83,6 +84,16 @@ def test_a_lost_learners_share_goes_to_one_that_has_run_out(cluster):
     lost.run._driver._contact.stop()
     assert sorted(whole_stay(other, range(200), epochs=1, batch_size=2)) == list(range(200))
     assert 6 <= cluster.status().data.repeats <= 30
+
+
+def test_a_damaged_data_record_neither_stops_the_run_nor_loses_its_place(cluster):
+    cluster.start(sync_every=4)
+    first = Learner(cluster, "a")
+    with first.run as run:
+        before = train(first, islice(run.loader(range(100), epochs=1, batch_size=2), 10))
+    cluster.ledger.store.put(keys.data_record(newest_data(cluster.ledger).number), b"damaged")
+    after = whole_stay(Learner(cluster, "b"), range(100), epochs=1, batch_size=2)
+    assert sorted(before + after) == list(range(100))
 
 
 def test_a_rollback_hands_out_again_what_it_undid(cluster):
