@@ -255,23 +255,75 @@ def test_a_preempted_learner_saves_what_is_small_first_and_keeps_to_its_deadline
     assert learner.stage is Stage.DONE and 20 < learner.now < 24
 
 
-@pytest.mark.parametrize(("in_time", "merged_tokens", "lost"), [(True, 120, {}), (False, 100, {"overwritten": 20})])
-def test_a_leaver_loses_only_its_steps_in_flight_if_the_round_closes_on_its_earlier_work(in_time, merged_tokens, lost):
-    learner = Script(fragments=1)
+def upload_last_work(learner, number):
+    """Returns the entry with which a commit would list it."""
+    (capture,) = of(a.Capture, learner.step(0))
+    ref = REF.model_copy(update={"key": REF.key[:-1] + str(number)})
+    learner.tell(e.Encoded(0, capture.serial, b"payload", None))
+    learner.tell(e.Uploaded(0, capture.serial, ref))
+    learner.step(0)
+    (notice,) = learner.heartbeat().notices
+    return MERGED[0].model_copy(update={"ref": ref, "steps": notice.steps, "tokens": notice.tokens})
+
+
+def leave_two_steps_after_answering(**settings):
+    learner = Script(fragments=1, **settings)
     learner.answer_call()
     learner.step(2)
     learner.tell(e.Leave(60.0))
-    (capture,) = of(a.Capture, learner.step(0))
-    last = REF.model_copy(update={"key": REF.key[:-1] + "1"})
-    learner.tell(e.Encoded(0, capture.serial, b"payload", None))
-    learner.tell(e.Uploaded(0, capture.serial, last))
-    learner.step(0)
-    learner.receive(commit(1, merged=(MERGED[0].model_copy(update={"ref": last, "steps": 12}),) if in_time else MERGED))
+    return learner, upload_last_work(learner, 1)
+
+
+def fate_after(learner, record):
+    learner.receive(record)
     learner.answer_downloads(learner.step(0))
     learner.step(0)
     totals = learner.heartbeat().totals
     assert (learner.stage, totals.in_flight_tokens) == (Stage.DONE, 0)
-    assert (totals.merged_tokens, dict(totals.lost_tokens)) == (merged_tokens, lost)
+    return totals.merged_tokens, dict(totals.lost_tokens)
+
+
+def test_a_leaver_goes_once_its_last_work_has_merged():
+    learner, last = leave_two_steps_after_answering()
+    assert fate_after(learner, commit(1, merged=(last,))) == (120, {})
+
+
+def test_a_leaver_sends_the_rest_again_if_the_round_closes_on_its_earlier_work():
+    learner, _ = leave_two_steps_after_answering()
+    learner.receive(commit(1, merged=MERGED))
+    rest = upload_last_work(learner, 2)
+    assert (learner.stage, rest.steps) == (Stage.MERGING, 2)
+    assert fate_after(learner, commit(2, merged=(rest,))) == (120, {})
+
+
+def test_a_leaver_sends_the_rest_only_once():
+    learner, _ = leave_two_steps_after_answering()
+    learner.receive(commit(1, merged=MERGED))
+    upload_last_work(learner, 2)
+    assert fate_after(learner, commit(2)) == (100, {"late": 20})
+
+
+def test_a_leaver_sends_the_steps_that_waited_behind_a_late_contribution():
+    learner = Script(fragments=1)
+    learner.hear(Call(fragment=0, base=0, call=7))
+    (capture,) = of(a.Capture, learner.step(10))
+    learner.tell(e.Encoded(0, capture.serial, b"payload", None))
+    learner.receive(commit(1))
+    learner.step(0)
+    learner.tell(e.Uploaded(0, capture.serial, REF))
+    learner.step(3)
+    learner.tell(e.Leave(60.0))
+    assert not of(a.Capture, learner.step(0)) and learner.stage is Stage.MERGING
+    learner.receive(commit(2, merged=MERGED))
+    rest = upload_last_work(learner, 1)  # those three have missed a round, which costs one of them
+    assert fate_after(learner, commit(3, merged=(rest,))) == (120, {"late": 10})
+
+
+@pytest.mark.parametrize("why", ["no carry", "no time"])
+def test_a_leaver_that_cannot_send_the_rest_counts_it_as_lost(why):
+    learner, _ = leave_two_steps_after_answering(carry=0 if why == "no carry" else "auto")
+    learner.now += 60 * (why == "no time")
+    assert fate_after(learner, commit(1, merged=MERGED)) == (100, {"overwritten": 20})
 
 
 def test_a_leaver_stops_waiting_when_it_is_told_that_the_quorum_is_gone():

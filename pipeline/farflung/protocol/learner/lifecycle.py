@@ -222,16 +222,28 @@ class Lifecycle:
                 self._emit(SaveLastOptimizer(self.time_left_s()))
             self._move("sent")
 
-    def _merged(self) -> bool:
+    def _send_the_rest(self) -> bool:
+        """A round may have closed on our earlier work. Then the steps since are carried over, and sent for the next."""
+        replica = self._replica
+        for fragment in replica.fragments if self.time_left_s() > 0 else ():
+            if replica.left_over(fragment):
+                replica.adopt(fragment)
+            if replica.unsent(fragment):
+                replica.send(fragment, self.pacing.last_call(fragment), "the last round closed without these steps")
+        return not any(replica.left_over(one) or replica.unsent(one) or one.uploading for one in replica.fragments)
+
+    def _merge_last_work(self) -> bool:
         """At the end of the run, everyone waits for the last round, so that all leave with the same weights."""
         if self._replica.control.end or self.budget_is_spent(self._turn.tokens) or self._progress.data_is_used_up:
             return self._sealed()
         if self._may_not_send() or self.stranded:
             return True
+        if self._replica.control.settings.carries and not self._send_the_rest():
+            return False
         return not any(one.latest and one.latest.ref and one.latest.may_merge for one in self._replica.fragments)
 
     def _await_merge(self) -> None:
-        merged = self._merged()
+        merged = self._merge_last_work()
         if (self._turn.saving or not merged) and self.time_left_s() > 0:
             self._emit(SaveIfDue("the last save goes up a part at a time"))
             return

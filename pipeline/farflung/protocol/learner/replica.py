@@ -73,6 +73,12 @@ class ReplicaState:
         latest, steps = fragment.latest, self.steps_in(fragment)
         return steps > 0 and not fragment.behind and not fragment.pending and (latest is None or latest.steps < steps)
 
+    def left_over(self, fragment: FragmentState) -> bool:
+        """Whether a newer version has come without our latest steps, since it holds older work of ours instead."""
+        own = [one for one in fragment.sent if one is not fragment.pending]
+        taken = next((one for one in own if one.state is ContributionState.MERGED), own[-1] if own else None)
+        return fragment.behind and self.steps_in(fragment) > (taken.steps if taken else 0)
+
     def restore(self, steps: int, tokens: int) -> None:
         """That work was an earlier process's, so it is not ours to send or to lose."""
         self.steps, self.tokens = steps, tokens
