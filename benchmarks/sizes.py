@@ -6,13 +6,16 @@ The largest needs about 16 GB of memory and 20 GB of disk.
 """
 
 import sys
+from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
-from benchmarks.harness import peak_bytes, print_table, site
+from benchmarks.harness import Site, peak_bytes, print_table, site
 
 FRAGMENTS, H, VERSIONS = 8, 8, 4
+WRITTEN = ("contributions", "updates", "snapshots", "saves", "commits", "journal")
 MODELS = {
     "25M": ("--layers", 24, "--width", 1024, "--step-s", 0.25),
     "25M+AdamW": ("--layers", 24, "--width", 1024, "--step-s", 0.25, "--adam"),
@@ -39,19 +42,31 @@ def measure(name: str) -> list[str]:
     return [name, *nanoseconds, f"{peak / parameters:.1f}", f"{extra / parameters:.1f}"]
 
 
-def bucket_bytes() -> list[tuple[str, str]]:
-    """Everything written over 192 rounds of three learners with AdamW, by MinIO's own listing and their own counts."""
+def _written(run: Site, rounds: int) -> tuple[float, Counter[str]]:
+    """Once that many have passed: the rounds so far, and their bytes by MinIO's listing and the learners' counts."""
+    run.wait(lambda: min(run.versions()) >= rounds, "the rounds")
+    passed = fmean(run.versions())
+    written = Counter(saves=sum(progress.totals.bytes_saved for _, progress in run.channel.learners()))
+    for entry in run.ledger.store.entries(""):
+        if (kind := Path(entry.key).parts[0]) != "saves":  # old ones are deleted, so the listing lacks them
+            written[kind] += entry.size
+    return passed, written
+
+
+def bucket_bytes() -> list[list[str]]:
+    """Three learners with AdamW. From round 50, any 384 rounds hold three optimizer saves and eight snapshots."""
     with site(sync_every=20, fragments=4, start_learners=3, keep_versions=1000) as run:
         run.synchronizer()
         for name in "abc":
             run.learner(name, "--layers", 4, "--step-s", 0.025, "--adam")
-        run.wait(lambda: min(run.versions()) >= 192, "four snapshots, and a save at the full spacing")
-        written = {"learners' saves": sum(progress.totals.bytes_saved for _, progress in run.channel.learners())}
-        scale = run.ledger.genesis().layout.parameters * sum(run.versions()) / 4
-        for entry in run.ledger.store.entries(""):
-            if (kind := Path(entry.key).parts[0]) in ("contributions", "updates", "snapshots", "commits"):
-                written[kind] = written.get(kind, 0) + entry.size
-    return [(kind, f"{size / scale:.3f}") for kind, size in (written | {"all": sum(written.values())}).items()]
+        marks = {0: (0.0, Counter[str]())} | {rounds: _written(run, rounds) for rounds in (50, 192, 434)}
+        parameters = run.ledger.genesis().layout.parameters
+    rows = []
+    for first, last in ((0, 192), (50, 434)):
+        scale, written = parameters * (marks[last][0] - marks[first][0]), marks[last][1] - marks[first][1]
+        sizes = [written[kind] / scale for kind in WRITTEN]
+        rows.append([f"{first} to {last}", *(f"{size:.3f}" for size in (*sizes, sum(sizes)))])
+    return rows
 
 
 def main() -> None:
@@ -60,9 +75,8 @@ def main() -> None:
     rows = [measure(name) for name in names if name != "bucket"]
     print_table("For each parameter: CPU time a round, and peak memory beyond imports and model", header, rows)
     if "bucket" in names:
-        print_table(
-            "Bytes written to the bucket a parameter and round, three learners", ("what", "bytes"), bucket_bytes()
-        )
+        title = "Bytes written to the bucket a parameter and round, three learners"
+        print_table(title, ("rounds", *WRITTEN, "all"), bucket_bytes())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     sudo .peers/bin/python -m benchmarks.traffic [--only TEXT]
 
-It needs root, iproute2 and /dev/net/tun.
+It needs root, iproute2 and /dev/net/tun. The older idle learner alone takes 25 minutes.
 """
 
 import argparse
@@ -29,7 +29,8 @@ PARAMETERS = LAYERS * 1025 * 1024
 WORKLOAD = (sys.executable, "-m", "benchmarks.workload")
 EARLY_SAVES = 48
 """By this round the saves have reached their full spacing."""
-IDLE_S = 75
+IDLE_SPANS_S = {"young": (0, 75), "older": (1200, 1500)}
+"""When its requests are counted. After 20 minutes the journal's batches have reached their full spacing."""
 
 
 def _start(run: Site, all_regions: Sequence[Region], command: Callable[[Region], Sequence[object]]) -> list:
@@ -87,7 +88,7 @@ def gradientmail(run: Site, all_regions: Sequence[Region]) -> float:
     return _a_round(run, all_regions, rounds, 2, 20)
 
 
-def idle_requests() -> float:
+def idle_requests(from_s: float, until_s: float) -> float:
     """Of a learner that steps, with no round due. A relay before the store counts them."""
     with site(sync_every=10**6) as run, HttpRelay(run.minio) as relay:
         run.synchronizer()
@@ -95,10 +96,11 @@ def idle_requests() -> float:
         flags = ("--layers", LAYERS, "--report", report, "--report-every", 100)
         run.processes.start("idle", *WORKLOAD, *flags, AWS_ENDPOINT_URL=relay.endpoint)
         run.wait(report.exists, "its first steps")
+        time.sleep(from_s)
         before = len(relay.requests)
-        time.sleep(IDLE_S)
+        time.sleep(until_s - from_s)
         run.processes.check()
-        return (len(relay.requests) - before) / IDLE_S
+        return (len(relay.requests) - before) / (until_s - from_s)
 
 
 def rows(only: str) -> Iterator[tuple[str, str]]:
@@ -118,8 +120,9 @@ def rows(only: str) -> Iterator[tuple[str, str]]:
                     moved = measure(Site(minio, redis, ledger, children), all_regions)
                 print(name, moved / PARAMETERS, file=sys.stderr)
                 yield name, f"{moved / PARAMETERS:.2f} bytes a parameter and round"
-    if only in "idle":
-        yield "an idle learner", f"{idle_requests():.2f} requests a second"
+    for age, span in IDLE_SPANS_S.items():
+        if only in (name := f"an idle learner, {age}"):
+            yield name, f"{idle_requests(*span):.3f} requests a second"
 
 
 def main() -> int:
