@@ -99,11 +99,15 @@ def test_delete_asks_refuses_a_live_run_and_spares_its_neighbours(make_cluster, 
 
 def test_runs_lists_old_damaged_and_oddly_named_ones(tmp_path):
     healthy_run(tmp_path / "team/a b").finish()
-    (Path(healthy_run(tmp_path / "broken").store) / "run").write_bytes(b"?")
+    (Path(healthy_run(tmp_path / "spared").store) / "run").write_bytes(b"?")
+    broken = Path(healthy_run(tmp_path / "broken").store)
+    for copy in ("run", "admin/run.spare"):
+        (broken / copy).write_bytes(b"?")
     shutil.copytree(next((TESTS / "compatibility/format-1").glob("**/commits")).parent, tmp_path / "old")
     found = {Path(one["store"]).name: one for one in lines("runs", tmp_path)}
-    assert (found.keys(), found["a b"]["state"], found["a b"]["tokens"]) == ({"a b", "broken", "old"}, "finished", 4000)
-    assert found["broken"]["state"] == "unreadable"
+    assert found.keys() == {"a b", "spared", "broken", "old"}
+    assert (found["a b"]["state"], found["a b"]["tokens"]) == ("finished", 4000)
+    assert (found["spared"]["state"], found["broken"]["state"]) == ("running", "unreadable")
     assert "estimated" in farflung("cost", "--store", tmp_path / "old").stderr
     farflung("fork", tmp_path / "new", "--store", tmp_path / "old")
     assert_same(read_weights(Ledger.open(tmp_path / "new")), read_weights(Ledger.open(tmp_path / "old")))
