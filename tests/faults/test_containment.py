@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from farflung.ledger.verify import verify
+from farflung.schema.errors import CorruptError, FarflungError
 from support.cluster import Learner, assert_same, in_background, small_model, step_until, train_step
 from support.waiting import wait_until
 
@@ -44,8 +45,7 @@ def test_a_diverged_learner_is_rejected_resets_and_contributes_again(cluster, va
 
 def test_one_that_keeps_failing_is_quarantined_until_it_is_resumed(cluster, monkeypatch):
     *healthy, bad = trio(cluster)
-    for encoder in bad.run._driver._copying._coder._encoders:
-        monkeypatch.setattr(encoder, "encode", lambda *_: (b"garbage", None), raising=False)
+    monkeypatch.setattr(bad.run._driver._rank.carrier, "_give", lambda _: b"garbage")
     stepping = in_background(step_until, [bad], lambda: bad.run.finished, "the end")
     step_until(healthy, lambda: cluster.state_of("bad") == "quarantined", "a quarantine")
     assert "malformed" in cluster.learner("bad").detail
@@ -57,6 +57,23 @@ def test_one_that_keeps_failing_is_quarantined_until_it_is_resumed(cluster, monk
     step_until(healthy, lambda: "bad" in cluster.just_merged(), "its return")
     cluster.operator.stop()
     stepping.result(60)
+
+
+@pytest.mark.parametrize("job", ["encode", "prepare", "apply"])
+def test_a_job_that_nothing_retries_ends_its_learner_and_does_not_stall_it(cluster, monkeypatch, job):
+    *healthy, bad = learners = trio(cluster)
+
+    def fail(*_):
+        raise CorruptError("a bit has flipped")
+
+    monkeypatch.setattr(bad.run._driver._rank.coder, job, fail)
+    with pytest.raises(FarflungError, match=r"a bit has flipped.*restart this learner"):
+        step_until(learners, lambda: False, "the error")
+    bad.run.abandon()
+    restarted = Learner(cluster, "bad")
+    version = cluster.version()
+    learners = [*healthy, restarted]
+    step_until(learners, lambda: cluster.version() > version + 1 and "bad" in cluster.just_merged(), "its return")
 
 
 def test_a_rejected_contribution_fills_no_quorum(cluster):

@@ -3,10 +3,10 @@
 from functools import partial
 
 from farflung.learner.io.coder import Coder, Plan
-from farflung.learner.io.reporting import Tell, report_failures
+from farflung.learner.io.reporting import Tell, awaited_jobs
 from farflung.protocol.learner import events as e
 from farflung.protocol.learner.actions import Adopt, Capture, Prepare
-from farflung.transport.runtime import Jobs, Runtime
+from farflung.transport.runtime import Runtime
 
 
 def _plan(action: Prepare) -> Plan:
@@ -16,7 +16,7 @@ def _plan(action: Prepare) -> Plan:
 class Copying:
     def __init__(self, runtime: Runtime, coder: Coder, tell: Tell) -> None:
         self._coder, self._calls, self._tell = coder, coder.calls, tell
-        self._jobs = Jobs(runtime, "encode", 1, report_failures(tell, "upload"))
+        self._jobs = awaited_jobs(runtime, "encode", 1, tell, "upload")
 
     def capture(self, action: Capture) -> None:
         """On the script's thread."""

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from farflung.learner.io.carrier import Carrier
 from farflung.learner.io.coder import Coder
-from farflung.learner.io.reporting import Tell, report_failures
+from farflung.learner.io.reporting import Tell, awaited_jobs
 from farflung.learner.model.replica import Replica
 from farflung.learner.ranks.marshalling import Handle
 from farflung.ledger.ledger import UNREADABLE
@@ -15,7 +15,6 @@ from farflung.protocol.learner.actions import Apply, Download
 from farflung.schema import keys
 from farflung.schema.errors import FarflungError
 from farflung.schema.records import Commit
-from farflung.transport.runtime import Jobs
 
 THREADS = 4
 FAR_BEHIND = 24
@@ -34,12 +33,9 @@ class Downloads:
         self._replica, self._carrier, self._coder, self._tell = replica, carrier, coder, tell
         self._ledger, self._calls = carrier.ledger, replica.calls
         self._sizes: WeakKeyDictionary[Handle, int] = WeakKeyDictionary()
-        threads, failed = (
-            max(THREADS, min(len(replica.carriers), len(replica.shares))),
-            report_failures(tell, "download"),
-        )
-        self._fetching = Jobs(self._ledger.runtime, "download", threads, failed)
-        self._applying = Jobs(self._ledger.runtime, "apply", 1, failed)
+        threads = max(THREADS, min(len(replica.carriers), len(replica.shares)))
+        self._fetching = awaited_jobs(self._ledger.runtime, "download", threads, tell, "download")
+        self._applying = awaited_jobs(self._ledger.runtime, "apply", 1, tell, "download")
 
     def download(self, action: Download) -> None:
         self._fetching.submit(partial(self._download, action))

@@ -3,13 +3,12 @@
 from functools import partial
 
 from farflung.learner.io.carrier import Carrier
-from farflung.learner.io.reporting import Tell, report_failures
+from farflung.learner.io.reporting import Tell, awaited_jobs
 from farflung.learner.model.replica import Replica
 from farflung.protocol.learner import events as e
 from farflung.protocol.learner.actions import Upload
 from farflung.schema import keys
 from farflung.schema.errors import FarflungError
-from farflung.transport.runtime import Jobs
 
 THREADS = 4
 
@@ -17,7 +16,7 @@ THREADS = 4
 class Uploads:
     def __init__(self, replica: Replica, carrier: Carrier, name: str, tell: Tell) -> None:
         self._replica, self._carrier, self._name, self._tell = replica, carrier, name, tell
-        self._sending = Jobs(carrier.ledger.runtime, "upload", THREADS, report_failures(tell, "upload"))
+        self._sending = awaited_jobs(carrier.ledger.runtime, "upload", THREADS, tell, "upload")
 
     def upload(self, action: Upload) -> None:
         self._sending.submit(partial(self._upload, action))

@@ -208,6 +208,8 @@ class Saved:
 class Failed:
     duty: Duty
     error: Exception
+    retried: bool = True
+    """False for a job that ended without its outcome. What it held is never released, so the learner cannot go on."""
 
 
 Request = CatchUp | Join | Leave | Close

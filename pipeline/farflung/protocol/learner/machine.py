@@ -137,8 +137,8 @@ class LearnerProtocol:
                 if not self._warned_of_saves:
                     self._actions.append(Warn(f"{reason}. Training goes on, but a restart will not find that"))
                 self._warned_of_saves = True
-            case e.Failed(duty, error):
-                problems.failed(duty, error, now)
+            case e.Failed(duty, error, retried):
+                problems.failed(duty, error, now, retried=retried)
                 self.attention |= duty not in ("heartbeat", "listen") or problems.fatal is not None
                 if duty == "listen":  # we could not have heard one
                     self._synchronizer_heard_at = now

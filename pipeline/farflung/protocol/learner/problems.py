@@ -37,11 +37,11 @@ class Problems:
         """Whether any exchange with the store or the bus is."""
         return bool(self._outages) or any(duty in ("upload", "download", "listen", "poll") for duty, _ in self._faults)
 
-    def failed(self, duty: Duty, error: Exception, now: float, fragment: int = 0) -> None:
-        if not isinstance(error, FarflungError):
-            self.fatal = FarflungError(f"the background exchange failed with {error!r}; restart this learner")
-        elif isinstance(error, ConflictError | NewerFormatError | ReplacedError):
+    def failed(self, duty: Duty, error: Exception, now: float, fragment: int = 0, retried: bool = True) -> None:
+        if isinstance(error, ConflictError | NewerFormatError | ReplacedError):
             self.fatal = error
+        elif not retried or not isinstance(error, FarflungError):
+            self.fatal = FarflungError(f"the background exchange failed with {error!r}; restart this learner")
         elif duty == "heartbeat":
             self.away("Redis", str(error))
         else:
