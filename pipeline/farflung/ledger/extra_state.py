@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from farflung.ledger.ledger import Ledger
+from farflung.ledger.saves import newest_first
 from farflung.schema import keys
 from farflung.schema.errors import CorruptError
 from farflung.schema.records import Commit, Save
@@ -20,9 +21,9 @@ def read_extra_state(ledger: Ledger, commits: Sequence[Commit]) -> dict[str, byt
     for entry in (entry for commit in commits for entry in commit.merged):
         shares[entry.learner] = shares.get(entry.learner, 0.0) + entry.share
     for _ in range(_LISTINGS):
-        saves = [entry for entry in ledger.saves(keys.SAVES) if entry.key.endswith(".state")]
-        saves.sort(key=lambda one: (shares.get(keys.learner_of_save(one.key), 0.0), one.modified, one.key))
-        for found in reversed(saves[-_CANDIDATES:]):
+        saves = newest_first(ledger.saves(keys.SAVES), "state")
+        saves.sort(key=lambda one: -shares.get(keys.learner_of_save(one.key), 0.0))
+        for found in saves[:_CANDIDATES]:
             try:
                 save = ledger.read(found.key, Save)
             except CorruptError:

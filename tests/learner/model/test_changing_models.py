@@ -10,6 +10,7 @@ from torch import nn
 import farflung
 from farflung.integrations.lightning import FarflungCallback
 from farflung.ledger.export import export
+from farflung.schema import keys
 from farflung.schema.errors import ModelMismatchError, UsageError
 from support.cluster import Learner, assert_same, batch, small_model, step_until, train_step
 
@@ -125,6 +126,25 @@ def test_extra_state_survives_a_restart_and_reaches_exports_and_newcomers(cluste
     exported.load_state_dict(torch.load(cluster.folder / "model.pt"))
     farflung.load(loaded, store=cluster.store)
     assert exported.seen == loaded.seen == 27
+
+
+@pytest.mark.parametrize("name", ["a", "newcomer"])
+def test_a_save_that_lands_late_does_not_pass_for_the_newest(cluster, name):
+    def train_and_leave():
+        model = Counting(8, 4)
+        with cluster.join(model, optimizer := torch.optim.AdamW(model.parameters()), "a") as run:
+            train(run, model, optimizer, 9)
+
+    ledger = cluster.start(sync_every=4).ledger
+    train_and_leave()
+    earlier = {entry.key: ledger.store.get(entry.key, entry.size) for entry in ledger.saves(keys.SAVES)}
+    train_and_leave()
+    for key, data in earlier.items():
+        ledger.put(key, data)
+
+    model = Counting(8, 4)
+    cluster.join(model, optimizer := torch.optim.AdamW(model.parameters()), name)
+    assert (model.seen, optimizer.state[model.weight]["step"]) == (18, 18)
 
 
 def test_extra_state_that_cannot_be_stored_is_refused_by_name(cluster):

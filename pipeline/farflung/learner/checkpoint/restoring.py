@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from farflung.learner.checkpoint.optimizer_parts import OptimizerParts
 from farflung.ledger.ledger import UNREADABLE, Ledger
+from farflung.ledger.saves import newest_first
 from farflung.schema import keys
 from farflung.schema.errors import AccessError, CorruptError, ModelMismatchError
 from farflung.schema.records import OptimizerSave, Save
@@ -18,9 +19,9 @@ _CANDIDATES = 8
 
 
 def own_save(ledger: Ledger, name: str) -> Save | None:
-    for entry in reversed(ledger.saves(keys.saves(name))):
+    for entry in newest_first(ledger.saves(keys.saves(name)), "state"):
         try:
-            if entry.key.endswith(".state") and (save := ledger.read(entry.key, Save)):
+            if save := ledger.read(entry.key, Save):
                 return save
         except CorruptError as error:
             log.warning("skipping a save: %s", error)
@@ -32,9 +33,8 @@ def restore_optimizer(
 ) -> str | None:
     """Load the newest optimizer save under `prefix` that fits, and return whose it was."""
     for _ in range(_CHASES):
-        entries = [entry for entry in ledger.saves(prefix) if entry.key.endswith(".optimizer")]
         replaced = False
-        for entry in sorted(entries, key=lambda entry: (entry.modified, entry.key), reverse=True)[:_CANDIDATES]:
+        for entry in newest_first(ledger.saves(prefix), "optimizer")[:_CANDIDATES]:
             try:
                 save = ledger.read(entry.key, OptimizerSave)
                 if save is None:
