@@ -93,7 +93,7 @@ def test_any_part_can_be_lost(s3_url, own_redis_server, make_cluster):
 def test_sigterm_sends_the_unsent_work(cluster):
     cluster.start(sync_every=100_000, fragments=2)
     learner = cluster.spawn("spot", *SCRIPT)
-    cluster.wait(lambda: (getattr(cluster.learner("spot"), "steps", 0) or 0) > 5, "some steps")
+    cluster.wait(lambda: cluster.steps_of("spot") > 5, "some steps")
     learner.terminate()
     cluster.finish(learner)
     first, second = cluster.commits()

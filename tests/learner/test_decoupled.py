@@ -207,7 +207,7 @@ def test_join_says_what_it_waits_for(cluster, caplog):
 def test_the_region_comes_from_the_argument_or_else_the_environment(cluster, monkeypatch, given, shown):
     monkeypatch.setenv("FARFLUNG_REGION", "eu <1>")
     Learner(cluster.init(), "a", region=given)
-    assert wait_until(lambda: getattr(cluster.learner("a"), "region", "")) == shown
+    assert wait_until(lambda: cluster.learner("a").region) == shown
 
 
 def test_a_learner_without_a_name_gets_one_and_a_warning(cluster, caplog):

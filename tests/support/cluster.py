@@ -164,11 +164,18 @@ class Cluster:
     def status(self):
         return build_status(self._observer.observe())
 
-    def learner(self, name):
+    def _find(self, name):
         return next((learner for learner in self.status().learners if learner.name == name), None)
 
+    def learner(self, name):
+        """A learner's row in the status. Its first heartbeat may arrive after `join` has returned."""
+        return wait_gently(lambda: self._find(name), f"{name} in the status")
+
     def state_of(self, name):
-        return getattr(self.learner(name), "state", None)
+        return getattr(self._find(name), "state", None)
+
+    def steps_of(self, name):
+        return getattr(self._find(name), "steps", None) or 0
 
     def commits(self):
         return list(history(self.ledger))

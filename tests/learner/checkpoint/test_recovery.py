@@ -77,7 +77,7 @@ def test_a_newcomer_shows_its_phase_and_survives_clean_up_during_its_download(cl
 
     def overtaken(ledger, commit, *args):
         if not seen:
-            step_until([peer], lambda: getattr(cluster.learner("new"), "detail", ""), "the newcomer in the status")
+            step_until([peer], lambda: cluster.learner("new").detail, "the newcomer in the status")
             seen.append((cluster.state_of("new"), cluster.learner("new").detail))
             cleaner = Cleaner(Ledger.open(cluster.store), "test")
             step_until([peer], lambda: cleaner.fragments([0]).floors.get(0, 0) > commit.version + 2, "clean-up")

@@ -27,7 +27,7 @@ def preempt(cluster, kind, ranks):
     child = cluster.spawn("a", *(torchrun if ranks > 1 else ()), "-m", "learner.signals.preempted", kind)
     family = [psutil.Process(child.pid)]
     try:
-        cluster.wait(lambda: getattr(cluster.learner("a"), "steps", 0) >= 8, "some steps", timeout_s=300)
+        cluster.wait(lambda: cluster.steps_of("a") >= 8, "some steps", timeout_s=300)
         family += family[0].children(recursive=True)
         assert len(family) >= 2 * ranks
         for process in family if ranks == 1 else family[:1]:
