@@ -73,6 +73,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--embedded-bus", action="store_true", help="share fakeredis, if redis-server is not on PATH")
 
 
+def pytest_configure() -> None:
+    """OpenMP and MKL read their thread counts when collection loads torch, which is before any fixture.
+
+    `torch.set_num_threads` alone lets some new threads use every core, and on busy cores that is several times slower.
+    """
+    os.environ.update(_ENVIRONMENT)
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by these markers
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     for item in items:
