@@ -83,6 +83,8 @@ def pytest_configure() -> None:
     `torch.set_num_threads` alone lets some new threads use every core, and on busy cores that is several times slower.
     """
     os.environ.update(_ENVIRONMENT)
+    if not os.path.exists("/dev/nvidiactl"):
+        os.environ["TRITON_INTERPRET"] = "1"
     gc.set_threshold(50_000)
 
 
@@ -131,8 +133,9 @@ def _clean_session() -> Iterator[None]:
 
 
 @pytest.fixture(autouse=True)
-def _clean_environment(monkeypatch: pytest.MonkeyPatch) -> None:
+def _clean_environment(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathFactory) -> None:
     _clean(monkeypatch)
+    monkeypatch.setenv("FARFLUNG_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 def _installed(kind: type[S]) -> S:
@@ -183,6 +186,17 @@ def s3_relay(minio_server: MinioServer, s3_url: str, monkeypatch: pytest.MonkeyP
     with HttpRelay(minio_server) as relay:
         monkeypatch.setenv("AWS_ENDPOINT_URL", relay.endpoint)
         yield relay
+
+
+@pytest.fixture
+def device_kernels(monkeypatch):
+    """Without a GPU they run in Triton's interpreter, which takes about as long for a large tile as for a small one."""
+    pytest.importorskip("triton")
+    from farflung.numerics import device_kernels
+
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        monkeypatch.setattr(device_kernels, "TILE", 1 << 15)
+    return device_kernels
 
 
 @pytest.fixture

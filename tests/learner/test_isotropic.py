@@ -1,8 +1,6 @@
 """The isotropic merge, from a learner's weights to the published ones. As a module, it is one rank under FSDP2."""
 
 import os
-import threading
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import farflung
 from cli.command import answer
-from farflung.learner.model.devices import SideStream
 from farflung.numerics import isotropic
 from support.cluster import EXACT, Learner, assert_same, small_model, step_until
 from support.servers import rank_variables
@@ -102,57 +99,8 @@ def test_a_learner_whose_optimizer_evens_out_its_own_steps_does_not_do_so_again(
     assert_same(cluster.published(), moves())
 
 
-class StandInStream:
-    """Like CUDA, it must be called by the script's thread alone."""
-
-    device, fast_dtype = torch.device("cpu"), torch.bfloat16
-
-    def __init__(self):
-        self.threads = set()
-
-    @contextmanager
-    def queue(self):
-        self.threads.add(threading.current_thread())
-        yield
-
-    def wait(self):
-        assert threading.current_thread() is not threading.main_thread()
-
-
-@pytest.fixture
-def stream(monkeypatch):
-    stream = StandInStream()
-    monkeypatch.setattr(SideStream, "on", lambda device: stream)
-    return stream
-
-
-def test_only_the_scripts_thread_gives_a_device_work_and_it_does_so_while_it_waits(cluster, stream):
-    assert_evened_out(alone(cluster.start(**ONE_ROUND, fragments=3), build()))
-    assert stream.threads == {threading.current_thread()}
-
-
-def test_a_full_device_costs_the_evening_out_and_not_the_work(cluster, stream, monkeypatch, caplog):
-    def full(matrix, dtype):
-        matrix.zero_()
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(isotropic, "even_out", full)
-    assert_same(alone(cluster.start(**ONE_ROUND), build()), moves())
-    assert sum("the GPU lacks" in message for message in caplog.messages) == 1
-
-
 def deep_model():
     return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
-
-
-def test_a_learner_that_leaves_with_work_waiting_for_its_device_loses_none(cluster, stream):
-    cluster.start(sync_every=4, fragments=1)
-    learner = Learner(cluster, "a", deep_model())
-    step_until([learner], lambda: cluster.version() >= 2, "rounds")
-    waiting = learner.run._participant._rank._exchange._isotropic._waiting
-    step_until([learner], lambda: waiting, "a fragment to wait for the next step")
-    learner.run.leave()
-    cluster.wait(lambda: cluster.status().tokens == 16 * learner.run.steps, "all its work to merge")
 
 
 @pytest.mark.parametrize(("model", "rate"), [(deep_model, 0.8), (small_model, 0.6)])

@@ -1,32 +1,29 @@
 """One rank's share of a fragment, on its way round: capture, encode, upload; download, apply, prepare, adopt.
 
-The script's thread only copies, in `capture` and `adopt`. Each fragment has one *I/O rank* that joins the ranks' shares
-and talks to the store, so the fragments use every node's link between them.
+`coding` does the arithmetic. Each fragment has one *I/O rank* that joins the ranks' shares and talks to the store, so
+the fragments use every node's link between them.
 """
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from farflung.learner.isotropic import Isotropic
-from farflung.learner.model.devices import Wait, no_wait
+from farflung.learner.coding.host import HostBuffer, HostCoder
+from farflung.learner.coding.isotropic import Isotropic
+from farflung.learner.disk_cache import DiskCache
 from farflung.learner.model.replica import Replica
 from farflung.learner.ranks import messages as m
 from farflung.learner.ranks.jobs import RankJobs
 from farflung.ledger import versions
 from farflung.ledger.ledger import UNREADABLE, Ledger
-from farflung.ledger.soundness import fetch_update
-from farflung.numerics import dealing, deltas
+from farflung.ledger.soundness import fetch_update, snapshot_commits
+from farflung.numerics import dealing
 from farflung.numerics.checksums import checksum
 from farflung.numerics.memory import zeros
-from farflung.numerics.pseudo_gradient import PseudoGradientEncoder
 from farflung.numerics.values import FragmentValues
 from farflung.protocol.learner import actions as a
 from farflung.protocol.learner import events as e
@@ -43,39 +40,23 @@ STRETCH_BLOCKS = 1 << 12
 """A whole version goes to the other ranks 1 MiB at a time."""
 
 
-@dataclass
-class _HostBuffer:
-    """Room for our largest share. It is reused, which spares a step its page faults."""
-
-    memory: Tensor
-    values: FragmentValues | None = None
-    released: Wait = no_wait
-    """Returns once no device is still copying to or from it."""
-
-
-def _local(handle: m.Handle | None) -> Any:
-    return handle.local if handle else None
-
-
 class Exchange:
-    """`ledger` is None on a rank that cannot reach the store."""
+    """`ledger` is None on a rank that cannot reach the store. So many `buffers` are made now, and not in a step."""
 
-    def __init__(self, replica: Replica, ledger: Ledger | None, name: str) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        ledger: Ledger | None,
+        cache: DiskCache,
+        name: str,
+        coders: tuple[HostCoder, Isotropic],
+        buffers: int,
+    ) -> None:
         self._replica, self._ranks, self._maybe_ledger, self._name = replica, replica.ranks, ledger, name
-        self._encoders = [
-            PseudoGradientEncoder(
-                share.fragment,
-                [replica.dtype(piece.tensor) for piece in share.fragment.pieces],
-                [replica.dtype(piece.tensor) for piece in share.fragment.buffers],
-                compress=replica.ranks.size == 1,  # or else the I/O rank does, once it has joined the shares
-            )
-            for share in replica.shares
-        ]
-        self._released: list[Wait] = [no_wait for _ in replica.shares]
-        """For each published copy, from its last adoption."""
-        self._spare_buffers = [self._new_buffer()]  # the first is made now, and not in a step
-        replica.staging.pin(id(self._spare_buffers[0]), self._spare_buffers[0].memory)
-        self._isotropic = Isotropic(replica)
+        self._cache, (self._coder, self._isotropic) = cache, coders
+        self._spare_buffers = [self._new_buffer() for _ in range(buffers)]
+        for buffer in self._spare_buffers:
+            replica.staging.pin(id(buffer), buffer.memory)
         self._ranks.attend_device = self._isotropic.attend
         self._payload_shares: dict[int, dict[int, bytes]] = defaultdict(dict)
         self._shares_lock = threading.Lock()
@@ -104,16 +85,16 @@ class Exchange:
     def _done_alone(self, job: int, event: e.Event) -> None:
         self._ranks.report(m.Report(job, event, 1))
 
-    def _new_buffer(self) -> _HostBuffer:
-        return _HostBuffer(zeros(self._replica.largest_share).zero_())
+    def _new_buffer(self) -> HostBuffer:
+        return HostBuffer(zeros(self._replica.largest_share).zero_())
 
-    def _buffer(self, handle: m.Handle) -> _HostBuffer:
+    def _buffer(self, handle: m.Handle) -> HostBuffer:
         if handle.local is None:
             try:
                 handle.local = self._spare_buffers.pop()
             except IndexError:
                 handle.local = self._new_buffer()
-        buffer: _HostBuffer = handle.local
+        buffer: HostBuffer = handle.local
         return buffer
 
     def receive(self, share: m.Share) -> None:
@@ -130,19 +111,17 @@ class Exchange:
     # Out of the model, and up.
 
     def capture(self, job: int, action: a.Capture) -> None:
-        shape, buffer = self._replica.shares[action.fragment].shape, self._buffer(action.buffer)
-        self._replica.staging.pin(id(buffer), buffer.memory)
-        others = [torch.empty(numel, dtype=dtype, device="cpu") for numel, dtype in shape.buffers]
-        buffer.values = FragmentValues(buffer.memory[: shape.numel], others)
-        buffer.released = self._replica.capture(action.fragment, buffer.values)
+        buffer, staging = self._buffer(action.buffer), self._replica.staging
+        staging.pin(id(buffer), buffer.memory)
+        self._coder.capture(action, buffer)
+        buffer.released = staging.wait
         self._coding.submit(job, partial(self._encode, job, action))
 
     def _encode(self, job: int, action: a.Capture) -> None:
         buffer = action.buffer.local
         buffer.released()
-        encode = self._encoders[action.fragment].encode
-        coded = encode(action.published.local, buffer.values, _local(action.feedback), action.codec)
-        action.payload.local, action.error.local = coded
+        compress = action.final and self._ranks.size == 1  # or else the I/O rank does
+        action.payload.local, action.error.local = self._coder.encode(action, buffer, compress)
         self._done(job, e.Encoded(action.fragment, action.serial))
 
     def upload(self, job: int, action: a.Upload) -> None:
@@ -162,7 +141,7 @@ class Exchange:
 
     def _upload(self, job: int, action: a.Upload) -> None:
         index, serial, base = action.fragment, action.serial, action.base
-        payload = self._join_shares(index, self._payload_shares.pop(job))
+        payload = self._join_shares(index, self._payload_shares.pop(job), compress=not action.isotropic_codec)
         if action.isotropic_codec:
             payload = self._isotropic.recode(index, payload, action.isotropic_codec)
         try:
@@ -172,13 +151,11 @@ class Exchange:
         else:
             self._done_alone(job, e.Uploaded(index, serial, ref))
 
-    def _join_shares(self, index: int, by_rank: dict[int, bytes]) -> bytes:
+    def _join_shares(self, index: int, by_rank: dict[int, bytes], compress: bool) -> bytes:
         share, parts = self._replica.shares[index], [bytes(by_rank[rank]) for rank in sorted(by_rank)]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else dealing.join(parts, share.owners, share.io_rank, self._replica.shapes[index])
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return dealing.join(parts, share.owners, share.io_rank, self._replica.shapes[index], compress)
 
     # Down, and into the published copy.
 
@@ -218,6 +195,7 @@ class Exchange:
         if commit and update:
             self._deal_update(job, action, update)
             self._done(job, e.Fetched(commit, len(update), newest))
+            self._cache.keep_update(commit, update, self._replica.shapes[index])
         else:
             self._submit_download(self._loads, job, action, partial(self._load, job, action, commit))
 
@@ -232,11 +210,27 @@ class Exchange:
             else:
                 ranks.send([rank], m.UpdateShare(job, action.into, data), wait=True)
 
+    def _read_whole(self, action: a.Download) -> tuple[Commit, FragmentValues, int] | e.SnapshotOld:
+        """The newest version, and the bytes that it took."""
+        ledger, index, shape = self._ledger, action.fragment, self._replica.shapes[action.fragment]
+        head = ledger.head(index)
+        if cached := self._cache.values(head, shape):
+            return head, *cached
+        oldest = int(min(action.snapshot_of, head.version)) - 1  # one update is less than the wait is worth
+        if oldest > 0 and not any(snapshot_commits(ledger, index, head.version, above=oldest - 1)):
+            return e.SnapshotOld(index, head.version)
+        head, whole = versions.newest(ledger, index, partial(versions.values_at, ledger, shape=shape), head)
+        self._cache.keep_values(index, head.version, whole)
+        return head, whole, sum(tensor.nbytes for tensor in whole.tensors())
+
     def _load(self, job: int, action: a.Download, passed: Commit | None) -> None:
         """With several ranks, one fragment at a time is held whole, while each rank is sent its share."""
         index, ranks, share = action.fragment, self._ranks, self._replica.shares[action.fragment]
-        read = partial(versions.values_at, self._ledger, shape=self._replica.shapes[index])
-        head, whole = versions.newest(self._ledger, index, read)
+        found = self._read_whole(action)
+        if isinstance(found, e.SnapshotOld):
+            self._done_alone(job, found)
+            return
+        head, whole, size = found
         action.into.local = whole
         if ranks.size > 1:
             rows = whole.parameters.view(-1, BLOCK).numpy()
@@ -248,7 +242,7 @@ class Exchange:
                 for first in range(0, max(1, len(blocks)), STRETCH_BLOCKS):
                     values = rows[blocks[first : first + STRETCH_BLOCKS]].tobytes()
                     ranks.send([rank], m.VersionShare(job, index, action.into, first * BLOCK, values), wait=True)
-        self._done(job, e.Loaded(head, sum(tensor.nbytes for tensor in whole.tensors()), passed))
+        self._done(job, e.Loaded(head, size, passed))
 
     def _fill(self, stretch: m.VersionShare) -> None:
         if stretch.start == 0:
@@ -263,9 +257,8 @@ class Exchange:
 
     def _apply(self, job: int, action: a.Apply) -> None:
         index, share, values = action.fragment, self._replica.shares[action.fragment], action.published.local
-        self._released[index]()
         try:
-            deltas.apply(action.update.local, share.shape, values)
+            self._coder.apply(action)
         except CorruptError:
             self._done(job, e.Applied(index, None))
             return
@@ -273,7 +266,7 @@ class Exchange:
         folded_bytes = self._replica.shapes[index].numel
         folds = action.drift_bytes > folded_bytes
         if folds:
-            action.update.local = deltas.fold([update.local for update in (*action.drift, action.update)], share.shape)
+            action.update.local = self._coder.fold(action)
         self._done(job, e.Applied(index, check, folded_bytes * folds))
 
     # Into the model.
@@ -287,23 +280,18 @@ class Exchange:
 
     def _prepare(self, action: a.Prepare) -> None:
         """Leave what an adoption must mix in in the action's buffer."""
-        shape, buffer = self._replica.shares[action.fragment].shape, self._buffer(action.buffer)
+        buffer = self._buffer(action.buffer)
         buffer.released()
-        drift = [update.local for update in action.drift]
-        sent: Any = action.sent and tuple(map(_local, action.sent))
-        buffer.values = self._encoders[action.fragment].carry_target(
-            action.published.local, drift, sent, action.keep, shape, buffer.memory[: shape.numel]
-        )
+        self._coder.prepare(action, buffer)
 
     def adopt(self, job: int, action: a.Adopt) -> None:
-        replica, index, published = self._replica, action.fragment, action.published.local
         if action.carry:
             if not action.prepared:
                 self._prepare(action.carry)
-            buffer = action.carry.buffer.local
-            replica.staging.pin(id(buffer), buffer.memory)
-            buffer.released = replica.adopt(index, action.keep, buffer.values, published)
+            buffer, staging = action.carry.buffer.local, self._replica.staging
+            staging.pin(id(buffer), buffer.memory)
+            self._coder.adopt(action, buffer)
+            buffer.released = staging.wait
         else:
-            replica.staging.pin(index, published.parameters)
-            self._released[index] = replica.adopt(index, action.keep, published, published)
-        self._done(job, e.Adopted(index))
+            self._coder.adopt(action, None)
+        self._done(job, e.Adopted(action.fragment))

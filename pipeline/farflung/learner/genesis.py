@@ -9,6 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from farflung.learner.disk_cache import DiskCache
 from farflung.learner.model import pretrained
 from farflung.learner.model.frozen import SAMPLE, same_but_for_rounding
 from farflung.learner.model.replica import Replica
@@ -34,9 +35,12 @@ PART_BYTES = 64 << 20
 class InitialWeights:
     """Every rank calls `offer` and `check_base`, and the I/O ranks share the work."""
 
-    def __init__(self, replica: Replica, ledger: Ledger | None, tokenizer: object) -> None:
+    def __init__(self, replica: Replica, ledger: Ledger | None, cache: DiskCache, tokenizer: object) -> None:
         self._replica, self._ranks, self._maybe_ledger = replica, replica.ranks, ledger
-        self._tokenizer = tokenizer
+        self._cache, self._tokenizer, self._has_offered = cache, tokenizer, False
+
+    def offered(self, layout: Layout) -> bool:
+        return self._has_offered and self._replica.layout == layout
 
     @property
     def _ledger(self) -> Ledger:
@@ -56,6 +60,7 @@ class InitialWeights:
 
         nonce, layout = lead(plan)
         replica.use_layout(layout)
+        self._has_offered = True
         hashes: list[str] = []
         progress = Progress(self._ranks.runtime, "uploading the initial weights' fragments")
         while len(hashes) < len(layout.fragments):
@@ -121,6 +126,7 @@ class InitialWeights:
                 raise mismatch([f"tensor {layout.tensors[piece.tensor].name!r} is not finite, so cannot start a run"])
         values.buffers = flats
         Spooled(values).upload(self._ledger, index, 0, nonce)
+        self._cache.keep_values(index, 0, values)
         return values.hash()
 
     def _plan_base(self, shapes: Sequence[Shaped]) -> dict[int, list[tuple[Piece, ...]]]:

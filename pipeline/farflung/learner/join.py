@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from farflung.learner.disk_cache import DiskCache, open_cache
 from farflung.learner.driver import Driver
 from farflung.learner.genesis import InitialWeights
 from farflung.learner.metric_logger import MetricLogger
@@ -32,7 +33,6 @@ from farflung.ledger.connecting import connect
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.saves import read_extra_state, save_of
 from farflung.protocol.learner import events as e
-from farflung.protocol.learner.isotropy import Isotropy
 from farflung.protocol.learner.lifecycle import LAST_WEIGHTS_S
 from farflung.schema import keys
 from farflung.schema.errors import FarflungError, JoinTimeoutError, UsageError
@@ -111,7 +111,7 @@ def join(
         cleanup.callback(ranks.preemption.close)
         cleanup.callback(ranks.close)
         replica = Replica(ranks, model, optimizer, ignore, also_sync)
-        joiner = Joiner(replica, state, restore, join_timeout_s, cleanup, tokenizer)
+        joiner = Joiner(replica, state, restore, join_timeout_s, cleanup, tokenizer, caches=True)
         run = joiner.enter(arrive, Ledger.open, leave_timeout_s)
     run._hook_into_process()
     return run
@@ -164,8 +164,10 @@ class Joiner:
         timeout_s: float | None,
         cleanup: ExitStack,
         tokenizer: object = None,
+        caches: bool = False,
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._caches = tokenizer, caches
+        self._has_finished: Callable[[], bool] = lambda: False
         self._replica, self._ranks, self._lead = replica, replica.ranks, replica.ranks.lead
         self._state = ScriptState(replica, state, restore)
         self._restore, self._timeout_s, self._cleanup = restore, timeout_s, cleanup
@@ -176,18 +178,23 @@ class Joiner:
     def enter(self, arrive: Callable[[], Arrival], open_ledger: Callable[[str], Ledger], leave_timeout_s: float) -> Run:
         """The leader calls `arrive`. The other ranks call `open_ledger` with the store's URL."""
         replica, ranks, lead, cleanup = self._replica, self._ranks, self._lead, self._cleanup
-        name, url, run_id = lead(partial(self._arrive, arrive))
+        name, is_stable, url, run_id = lead(partial(self._arrive, arrive))
         ledger = self._arrival.ledger if ranks.leads else self._own_ledger(open_ledger, url, run_id)
         replica.io_ranks = ranks.across_nodes(ledger is not None)
 
-        weights = InitialWeights(replica, ledger, self._tokenizer)
-        genesis = lead(lambda: self._arrival.ledger.genesis())
+        cache = open_cache(ledger, name) if is_stable and self._caches else DiskCache()
+        cleanup.callback(lambda: cache.close(finished=self._has_finished()))
+
+        cleanup.callback(lambda: replica.staging.close())
+        weights = InitialWeights(replica, ledger, cache, self._tokenizer)
+        genesis, settings = lead(lambda: (self._arrival.ledger.genesis(), self._arrival.ledger.manifest.settings))
         genesis = genesis or weights.offer(name, self._state.extra_state(), self._waiting)
-        replica.use_layout(genesis.layout)
+        if not weights.offered(genesis.layout):
+            replica.use_layout(genesis.layout)
         weights.check_base(genesis)
 
-        saver = Saver(replica, ledger, self._state)
-        rank = Rank(replica, ledger, name, saver)
+        saver = Saver(replica, ledger, self._state, cache)
+        rank = Rank(replica, ledger, cache, name, saver, settings)
         cleanup.callback(lambda: rank.stop(min(LAST_WEIGHTS_S, max(0.0, ranks.preemption.seconds_left() - 1.0))))
         brought = replica.sample()  # also a barrier, so that every rank is ready for orders
         # Only now is the name taken, so that a wrong model cannot put a running learner out of the run.
@@ -206,12 +213,13 @@ class Joiner:
         participant = Participant(rank, self.driver, name, save.steps if save else 0, cleanup)
         run = Run(participant, metrics, name, save is not None, data_seed, _seed(run_id), leave_timeout_s)
         participant.cleanup = cleanup.pop_all()
+        self._has_finished = lambda: participant.stop_reason not in (None, "preempted")
         return run
 
-    def _arrive(self, arrive: Callable[[], Arrival]) -> tuple[str, str, str]:
+    def _arrive(self, arrive: Callable[[], Arrival]) -> tuple[str, bool, str, str]:
         self._arrival = arrival = arrive()
         self._cleanup.callback(arrival.channel.bus.close)
-        return arrival.name, arrival.ledger.store.url, arrival.ledger.manifest.run
+        return arrival.name, not arrival.about.generated_name, arrival.ledger.store.url, arrival.ledger.manifest.run
 
     def _own_ledger(self, open_ledger: Callable[[str], Ledger], url: str, run_id: str) -> Ledger | None:
         """A rank without the credentials, or the directory, only makes no transfers."""
@@ -223,8 +231,7 @@ class Joiner:
         return ledger if ledger.manifest.run == run_id else None
 
     def _start_driver(self) -> tuple[int, list[str]]:
-        arrival, replica = self._arrival, self._replica
-        isotropy = Isotropy.of(replica.layout, replica.device.type == "cuda", replica.optimizer_names)
+        arrival, isotropy = self._arrival, self._replica.isotropy
         self._driver = Driver(arrival.ledger, arrival.channel, self._ranks, arrival.name, arrival.about, isotropy)
         self.driver = self._driver
         self._cleanup.callback(self._driver.close)

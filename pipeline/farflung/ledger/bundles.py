@@ -35,15 +35,21 @@ def plan_parts(tensors: Sequence[Shaped], part_bytes: int) -> list[tuple[Piece, 
     return [tuple(part) for part in parts]
 
 
-def encode_part(flats: Sequence[Tensor]) -> bytes:
+def _planes(flat: Tensor, split: bool) -> Sequence[Tensor]:
+    return flat.view(torch.uint8).view(-1, 2).unbind(1) if split and flat.itemsize == 2 else [flat]
+
+
+def encode_part(flats: Sequence[Tensor], split: bool = False) -> bytes:
+    """With `split`, values of two bytes are compressed, the low bytes apart from the high ones."""
     file = io.BytesIO()
-    writer = Writer(file, "tensors")
+    writer = Writer(file, "tensors", split=split)
     for flat in flats:
-        write_tensor(writer, flat, compress=False)
+        for plane in _planes(flat, split):
+            write_tensor(writer, plane, compress=plane is not flat)
     return file.getvalue()
 
 
-def read_part(ledger: Ledger, bundle: Bundle, part: Part) -> list[Tensor]:
+def read_part(ledger: Ledger, bundle: Bundle, part: Part, payload: bytes | None = None) -> list[Tensor]:
     """A flat tensor for each piece. The caller has checked the bundle's shapes against its model."""
     flats = []
     for piece in part.pieces:
@@ -51,9 +57,10 @@ def read_part(ledger: Ledger, bundle: Bundle, part: Part) -> list[Tensor]:
         if tensor is None or not piece.start < piece.stop <= math.prod(tensor.shape):
             raise CorruptError(f"the record of {part.ref.key} names a piece that lies outside its tensor")
         flats.append(torch.empty(piece.numel, dtype=named_dtype(tensor.dtype), device="cpu"))
-    payload = ledger.get(part.ref, size_limit(sum(flat.nbytes for flat in flats), len(flats)))
+    payload = payload or ledger.get(part.ref, size_limit(sum(flat.nbytes for flat in flats), len(flats)))
     reader = Reader(io.BytesIO(payload), "tensors")
     for flat in flats:
-        read_tensor(reader, flat)
+        for plane in _planes(flat, reader.header.get("split") is True):
+            read_tensor(reader, plane)
     reader.end()
     return flats

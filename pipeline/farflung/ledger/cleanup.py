@@ -38,19 +38,23 @@ class Cleaner:
         ledger, genesis, control = self.ledger, self.ledger.require_genesis(), self.ledger.control()
         floors = {index: floor for index in fragments if (floor := self._next_floor(control, index))}
         if floors:
-            control = ledger.record_action(AdminAction(action="floor", floors=floors), self.author)
+            pinned = {
+                index: found for index in floors if (found := self._pinned_snapshots(control, index, floors[index]))
+            }
+            control = ledger.record_action(AdminAction(action="floor", floors=floors, snapshots=pinned), self.author)
         for index in fragments:
             floor = control.floors.get(index, 0)
             ranges = control.kept_ranges(index)
             for kind in keys.PAYLOAD_KINDS if floor else ():
                 # A snapshot replaces the round that led to it. Late work lies under the first round that it missed.
                 first = {"snapshots": 0, "updates": 1, "contributions": 1 - MAX_AGE}[kind]
+                kept = [(start, stop) for start, stop in ranges if start < stop or kind == "snapshots"]
                 self._delete(
                     [
                         entry
                         for entry in ledger.entries(keys.payloads(kind, index))
                         if (version := keys.version_of(entry.key)) is not None
-                        and not any(start + first <= version <= stop for start, stop in ranges)
+                        and not any(start + first <= version <= stop for start, stop in kept)
                     ]
                 )
             if all(start > 0 for start, _ in ranges):
@@ -58,16 +62,26 @@ class Cleaner:
                 ledger.delete([keys.snapshot(index, 0, genesis.nonce, part) for part in parts])
         return control
 
+    def _is_sound(self, commit: Commit) -> bool:
+        try:
+            check_snapshot(self.ledger, commit)
+        except UNREADABLE as error:
+            log.warning("not cleaning up to version %d of fragment %d: %s", commit.version, commit.fragment, error)
+            return False
+        return True
+
     def _next_floor(self, control: ControlState, index: int) -> int | None:
         highest = self.ledger.newest_version(index) - control.settings.keep_versions
-        for commit in snapshot_commits(self.ledger, index, highest, above=control.floors.get(index, 0)):
-            try:
-                check_snapshot(self.ledger, commit)
-            except UNREADABLE as error:
-                log.warning("not cleaning up to version %d of fragment %d: %s", commit.version, index, error)
-            else:
-                return commit.version
-        return None
+        candidates = snapshot_commits(self.ledger, index, highest, above=control.floors.get(index, 0))
+        return next((commit.version for commit in candidates if self._is_sound(commit)), None)
+
+    def _pinned_snapshots(self, control: ControlState, index: int, floor: int) -> tuple[int, ...]:
+        """Checkpoints that the new floor passes, and that need the rounds before them no longer."""
+        pins = [pin for pin in control.checkpoints.values() if pin.snapshots[index] < pin.versions[index]]
+        passed = {pin.versions[index] for pin in pins if pin.snapshots[index] < floor}
+        stored = snapshot_commits(self.ledger, index, max(passed), above=min(passed) - 1) if passed else ()
+        own = (commit for commit in stored if commit.version in passed)
+        return tuple(commit.version for commit in own if commit.version == floor or self._is_sound(commit))
 
     def strays(self, live: Collection[str] = ()) -> None:
         """Initial weights that lost the race, broken uploads, and old saves. `live` can spare saves, and dooms none."""

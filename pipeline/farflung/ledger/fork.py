@@ -31,7 +31,7 @@ def fork(source: Ledger, store: Store, checkpoint: str | None, changes: Mapping[
     commits = published(source, checkpoint) if checkpoint else standing(source)
     settings = _settings(source, commits, changes)
     _require_room(source, store, settings)
-    manifest = new_manifest(settings, runtime)
+    manifest = new_manifest(settings, runtime).model_copy(update={"outer_dtype": source.manifest.outer_dtype})
     try:
         genesis = _copy(source, store, commits, manifest.run, checkpoint)
     except MissingError as error:

@@ -11,6 +11,7 @@ from farflung.ledger.consensus import create_by_consensus
 from farflung.ledger.fence import Fence
 from farflung.ledger.migration import Migration
 from farflung.schema import keys
+from farflung.schema.choices import outer_dtype
 from farflung.schema.control import AdminAction, AdminRecord, ControlState, apply_action
 from farflung.schema.data import LeaseRecord
 from farflung.schema.errors import (
@@ -361,7 +362,14 @@ class Ledger:
 
 def new_manifest(settings: Settings, runtime: Runtime) -> Manifest:
     chosen = tuple(key for key in settings.differences(Settings()) if key != "earlier_rounds")
-    return Manifest(run=runtime.nonce(), time=runtime.wall(), settings=settings, format=FORMAT, chosen=chosen)
+    return Manifest(
+        run=runtime.nonce(),
+        time=runtime.wall(),
+        settings=settings,
+        format=FORMAT,
+        chosen=chosen,
+        outer_dtype=outer_dtype(settings.download_codec),
+    )
 
 
 def clear_remains(store: Store) -> None:

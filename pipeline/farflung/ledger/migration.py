@@ -142,6 +142,8 @@ def _manifest(body: Body) -> Body:
     chosen = set(settings.differences(Settings())) - {"earlier_rounds"}
     if settings.merge == "rda":  # the default of both formats
         chosen.discard("merge")
+    if settings.save_precision == "bf16":  # that of format 2
+        chosen.discard("save_precision")
     if body.get("format", 1) == 1:
         chosen -= set(_NEW_DEFAULTS_IN_FORMAT_2)
     if not settings.auto_sync_every and not settings.warm_up_rounds:  # which came with a number for H

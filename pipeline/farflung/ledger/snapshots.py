@@ -10,19 +10,25 @@ from farflung.ledger.soundness import scratch_file, snapshot_key
 from farflung.numerics.outer import OuterState
 from farflung.numerics.outer_optimizers import OUTER_OPTIMIZERS, OuterOptimizer
 from farflung.numerics.tensor_frames import read_tensor, write_tensor
-from farflung.numerics.values import FragmentShape, FragmentValues, hash_tensors
+from farflung.numerics.values import FragmentShape, FragmentValues, hash_tensors, named_dtype
 from farflung.schema import keys
 from farflung.schema.errors import CorruptError
 from farflung.schema.frames import Reader, Writer, size_limit
 from farflung.schema.records import Commit
 
 
-def _spool(part: str, tensors: Sequence[Tensor]) -> IO[bytes]:
-    file = scratch_file()
+def write_tensors(file: IO[bytes], part: str, tensors: Sequence[Tensor]) -> IO[bytes]:
     writer = Writer(file, part)
     for tensor in tensors:
         write_tensor(writer, tensor, compress=False)  # zstd saves 8% of fp32, which does not pay for its time
     return file
+
+
+def read_tensors(file: IO[bytes], part: str, out: Sequence[Tensor]) -> None:
+    reader = Reader(file, part)
+    for tensor in out:
+        read_tensor(reader, tensor)
+    reader.end()
 
 
 class Spooled:
@@ -30,8 +36,8 @@ class Spooled:
 
     def __init__(self, values: FragmentValues, outer: Sequence[Tensor] = ()) -> None:
         # The values go last, and so stand for the whole.
-        self._files = {"outer": _spool("outer", outer)} if outer else {}
-        self._files["values"] = _spool("values", values.tensors())
+        self._files = {"outer": write_tensors(scratch_file(), "outer", outer)} if outer else {}
+        self._files["values"] = write_tensors(scratch_file(), "values", values.tensors())
 
     @classmethod
     def of(cls, state: OuterState) -> "Spooled":
@@ -55,10 +61,7 @@ def _read(ledger: Ledger, commit: Commit, part: str, out: Sequence[Tensor], expe
     def read() -> None:
         with scratch_file() as file:
             ledger.store.download(key, file, size_limit(sum(tensor.nbytes for tensor in out), len(out)))
-            reader = Reader(file, part)
-            for tensor in out:
-                read_tensor(reader, tensor)
-            reader.end()
+            read_tensors(file, part, out)
         if hash_tensors(out) != expected:
             raise CorruptError("its hash is not the one in its commit record")
 
@@ -72,7 +75,8 @@ def read_values(ledger: Ledger, commit: Commit, shape: FragmentShape) -> Fragmen
 
 
 def read_outer(ledger: Ledger, commit: Commit, shape: FragmentShape) -> OuterState:
-    state = OuterState.at_rest(shape, read_values(ledger, commit, shape), _optimizer(ledger))
+    values, dtype = read_values(ledger, commit, shape), named_dtype(ledger.manifest.outer_dtype)
+    state = OuterState.at_rest(shape, values, _optimizer(ledger), dtype)
     if commit.version or commit.outer_hash:
         _read(ledger, commit, "outer", state.outer_tensors(), commit.outer_hash)
     return state

@@ -106,9 +106,8 @@ def check_snapshot(ledger: Ledger, commit: Commit) -> None:
     ledger.read_payload(snapshot_key(commit, "values"), partial(read, "values", sizes, commit.hash))
     if commit.version or commit.outer_hash:
         vectors = OUTER_OPTIMIZER_CHOICES[ledger.manifest.settings.outer_optimizer].state_vectors + 1  # and a residual
-        ledger.read_payload(
-            snapshot_key(commit, "outer"), partial(read, "outer", sizes[:1] * vectors, commit.outer_hash)
-        )
+        outer = [sizes[0] // 4 * _itemsize(ledger.manifest.outer_dtype)] * vectors
+        ledger.read_payload(snapshot_key(commit, "outer"), partial(read, "outer", outer, commit.outer_hash))
 
 
 def sound_snapshot(ledger: Ledger, target: Commit) -> int:

@@ -102,9 +102,9 @@ def outer_at(ledger: Ledger, target: Commit, shape: FragmentShape, cores: Cores 
     return from_snapshots(ledger, target, start, advance)
 
 
-def newest(ledger: Ledger, fragment: int, read: Callable[[Commit], T]) -> tuple[Commit, T]:
+def newest(ledger: Ledger, fragment: int, read: Callable[[Commit], T], head: Commit | None = None) -> tuple[Commit, T]:
     """Read the head. If clean-up deletes what we need meanwhile, a newer snapshot exists, so start again."""
-    head = ledger.head(fragment)
+    head = head or ledger.head(fragment)
     for _ in range(_CHASES):
         floor = ledger.control().floors.get(fragment, 0)
         try:

@@ -57,11 +57,11 @@ class _Rows:
         return [array[:count] for array in rows]
 
 
-def join(shares: Sequence[bytes], owners: Owners, io_rank: int, shape: FragmentShape) -> bytes:
+def join(shares: Sequence[bytes], owners: Owners, io_rank: int, shape: FragmentShape, compress: bool = True) -> bytes:
     sizes = _sizes(owners, len(shares))
     readers = [DeltaReader(share, shape.resized(size)) for share, size in zip(shares, sizes, strict=True)]
     ahead = DeltaReader(shares[io_rank], shape.resized(sizes[io_rank]))
-    writer = DeltaWriter(ahead.codec_name, shape.numel, ahead.skip_to_buffers(), new_scratch(0))
+    writer = DeltaWriter(ahead.codec_name, shape.numel, ahead.skip_to_buffers(), new_scratch(0), compress)
     unread, waiting, codec = [chunks(size) for size in sizes], [_Rows() for _ in sizes], ahead.codec
     for chunk in _chunk_owners(owners):
         joined: list[Rows] = []

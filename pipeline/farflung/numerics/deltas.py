@@ -102,6 +102,26 @@ def apply(payload: bytes, shape: FragmentShape, values: FragmentValues) -> None:
     values.buffers = with_changed(values.buffers, reader.buffers())
 
 
+def unpack(payload: bytes, shape: FragmentShape, out: Tensor) -> DeltaReader:
+    """Decompress the planes into one vector of bytes, for a device. The returned reader is at the buffers."""
+    reader, room, at = DeltaReader(payload, shape), out.numpy().data, 0
+    for span in chunks(shape.numel):
+        for plane in reader.planes(span.stop - span.start):
+            room[at : at + len(plane)] = plane
+            at += len(plane)
+    return reader
+
+
+def pack(coded: Tensor, codec: str, numel: int, buffers: Mapping[int, Tensor], compress: bool = True) -> bytes:
+    """The other way."""
+    writer, room, at = DeltaWriter(codec, numel, buffers, new_scratch(0), compress), coded.numpy().data, 0
+    for span in chunks(numel):
+        for size in CODECS[codec].sizes(span.stop - span.start):
+            writer.planes([room[at : at + size].tobytes()])
+            at += size
+    return writer.finish()
+
+
 def fold(payloads: Sequence[bytes], shape: FragmentShape) -> bytes:
     """The sum of some payloads' parameters, at a byte a value."""
     readers = [DeltaReader(payload, shape) for payload in payloads]

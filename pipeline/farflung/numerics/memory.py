@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+import tempfile
 from contextlib import suppress
 
 import torch
@@ -23,6 +24,14 @@ def zeros(numel: int, dtype: torch.dtype = torch.float32) -> Tensor:
     with suppress(OSError):  # a kernel that was built without them
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype)
+
+
+def on_disk(vector: Tensor) -> Tensor:
+    """A copy in a temporary file without a name. It is written out first, so a full disk raises `OSError` here."""
+    with tempfile.TemporaryFile() as file:
+        file.write(vector.view(torch.uint8).numpy().data)
+        file.flush()
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=vector.dtype)
 
 
 def hide_from_forks(vector: Tensor) -> None:

@@ -13,7 +13,7 @@ from farflung.numerics.checksums import checksum
 from farflung.numerics.codecs import CHUNK, CODECS
 from farflung.numerics.cores import ONE_CORE, Cores
 from farflung.numerics.deltas import DeltaReader, new_scratch, with_changed
-from farflung.numerics.memory import zeros
+from farflung.numerics.memory import on_disk, zeros
 from farflung.numerics.outer_optimizers import OUTER_OPTIMIZERS, OuterOptimizer
 from farflung.numerics.stretches import StretchReader, StretchWriter
 from farflung.numerics.values import FragmentShape, FragmentValues, hash_tensors
@@ -24,9 +24,9 @@ from farflung.schema.records import Merged, OuterStep
 from farflung.schema.settings import Settings
 
 
-@dataclass
+@dataclass(eq=False)
 class OuterState:
-    """One fragment in a synchronizer. A parameter takes 8 bytes, and 4 more for each of the optimizer's vectors."""
+    """One fragment in a synchronizer. The values are fp32. The other vectors are widened to that a chunk at a time."""
 
     shape: FragmentShape
     values: FragmentValues
@@ -38,10 +38,23 @@ class OuterState:
 
     @classmethod
     def at_rest(
-        cls, shape: FragmentShape, values: FragmentValues, optimizer: OuterOptimizer = OUTER_OPTIMIZERS["nesterov"]
+        cls,
+        shape: FragmentShape,
+        values: FragmentValues,
+        optimizer: OuterOptimizer = OUTER_OPTIMIZERS["nesterov"],
+        dtype: torch.dtype = torch.float32,
     ) -> "OuterState":
-        optimizer_state = [zeros(shape.numel) for _ in range(optimizer.state_vectors)]
-        return cls(shape, values, optimizer, optimizer_state, zeros(shape.numel))
+        optimizer_state = [zeros(shape.numel, dtype) for _ in range(optimizer.state_vectors)]
+        return cls(shape, values, optimizer, optimizer_state, zeros(shape.numel, dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(vector.nbytes for vector in (self.values.parameters, *self.outer_tensors()))
+
+    def spill(self) -> None:
+        """Move to temporary files, which the system keeps in memory only while it has room."""
+        self.values.parameters, self.residual = on_disk(self.values.parameters), on_disk(self.residual)
+        self.optimizer_state = [on_disk(vector) for vector in self.optimizer_state]
 
     def outer_tensors(self) -> list[Tensor]:
         """All that only synchronizers hold, in the order in which it is hashed and stored."""
@@ -138,18 +151,21 @@ class OuterState:
         self, stretch: slice, total: Tensor, gains: Tensor, outer_step: OuterStep, scratch: Tensor
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Take each chunk's outer step in the residual, using up `total`. Yields its parameters, residual and room."""
-        vectors = (self.values.parameters, self.residual, total, *self.optimizer_state)
         blocks = slice(stretch.start // BLOCK, stretch.stop // BLOCK)
-        gains = gains[blocks]
-        if self.shape.averaged.any():  # these take their mean, and the optimizer sees no change in them
-            averaged = self.shape.per_block(self.shape.averaged.float())[blocks]
-            # The product is with 0 or 1, so it is exact whether or not it is fused.
-            self.residual[stretch].view(-1, BLOCK).addcmul_(total[stretch].view(-1, BLOCK), averaged, value=-1)
-            gains = gains * (1 - averaged)
-        columns = gains.split(CHUNK // BLOCK)
-        for column, parameters, residual, summed, *state in zip(
-            columns, *(vector[stretch].split(CHUNK) for vector in vectors), strict=True
-        ):
-            room = scratch if summed.numel() == CHUNK else scratch[: summed.numel()]
+        averaged = self.shape.per_block(self.shape.averaged.float())[blocks] if self.shape.averaged.any() else None
+        columns = (gains[blocks] if averaged is None else gains[blocks] * (1 - averaged)).split(CHUNK // BLOCK)
+        vectors = (self.values.parameters, total, self.residual, *self.optimizer_state)
+        widened = [torch.empty_like(scratch) for _ in vectors[2:]] if self.residual.dtype != torch.float32 else []
+        by_chunk = zip(columns, *(vector[stretch].split(CHUNK) for vector in vectors), strict=True)
+        for number, (column, parameters, summed, *kept) in enumerate(by_chunk):
+            room = scratch[: len(summed)]
+            wide = [space[: len(summed)].copy_(chunk) for space, chunk in zip(widened, kept, strict=False)]
+            residual, *state = wide or kept
+            if averaged is not None:  # these take their mean, and the optimizer sees no change in them
+                # The product is with 0 or 1, so it is exact whether or not it is fused.
+                marks = averaged[number * (CHUNK // BLOCK) :][: len(column)]
+                residual.view(-1, BLOCK).addcmul_(summed.view(-1, BLOCK), marks, value=-1)
             self.optimizer.descend(residual, summed, column, state, outer_step, room)
             yield parameters, residual, room
+            for chunk, result in zip(kept, wide, strict=False):
+                chunk.copy_(result)

@@ -9,28 +9,38 @@ from farflung.numerics.codecs import CODECS
 from farflung.numerics.deltas import DeltaReader, DeltaWriter, chunks, differs, new_scratch
 from farflung.numerics.feedback import Feedback
 from farflung.numerics.values import FragmentShape, FragmentValues
-from farflung.schema.layout import Fragment
+from farflung.schema.layout import BLOCK, Fragment
+
+ROUNDINGS = {torch.bfloat16: 1, torch.float16: 2}
 
 
 class PseudoGradientEncoder:
     """For one fragment. The dtypes are those in which the model holds each of its pieces and buffers."""
 
-    def __init__(
-        self,
-        fragment: Fragment,
-        dtypes: Sequence[torch.dtype],
-        buffer_dtypes: Sequence[torch.dtype],
-        compress: bool = True,
-    ) -> None:
+    def __init__(self, fragment: Fragment, dtypes: Sequence[torch.dtype], buffer_dtypes: Sequence[torch.dtype]) -> None:
         spans = [span for _, span in fragment.spans()]
         self._rounded = [(span, dtype) for span, dtype in zip(spans, dtypes, strict=True) if dtype.itemsize < 4]
-        self._buffer_dtypes, self._compress = buffer_dtypes, compress
+        self._fragment, self._buffer_dtypes = fragment, buffer_dtypes
         ends = [span.start for span in spans[1:]] + [fragment.numel]
         gaps = [place for span, end in zip(spans, ends, strict=False) for place in range(span.stop, end)]
         self._gaps = torch.tensor(gaps, dtype=torch.int64, device="cpu")
 
+    def forms(self) -> Tensor:
+        """For a device, a byte for each block: the place of its last value, plus `BLOCK` times its rounding."""
+        forms = torch.full((self._fragment.numel // BLOCK,), BLOCK - 1, dtype=torch.uint8, device="cpu")
+        for _, span in self._fragment.spans():
+            forms[(span.stop - 1) // BLOCK] = (span.stop - 1) % BLOCK
+        for span, dtype in self._rounded:
+            forms[span.start // BLOCK : -(-span.stop // BLOCK)] += BLOCK * ROUNDINGS[dtype]
+        return forms
+
     def encode(
-        self, published: FragmentValues, captured: FragmentValues, feedback: Feedback | None, codec: str
+        self,
+        published: FragmentValues,
+        captured: FragmentValues,
+        feedback: Feedback | None,
+        codec: str,
+        compress: bool = True,
     ) -> tuple[bytes, Feedback | None]:
         """The payload, and what quantisation missed of it. `captured` is used up."""
         base, local = published.parameters, captured.parameters
@@ -40,8 +50,8 @@ class PseudoGradientEncoder:
                 exact = base[span][chunk]
                 local[span][chunk].add_(exact - exact.to(dtype))
         error, scratch = None if codec == "fp32" else Feedback(len(local)), new_scratch(len(local))
-        changed = self._changed(captured.buffers, published.buffers)
-        writer = DeltaWriter(codec, len(local), changed, scratch, self._compress)
+        changed = self.changed(captured.buffers, published.buffers)
+        writer = DeltaWriter(codec, len(local), changed, scratch, compress)
         for span in chunks(len(local)):
             pseudo_gradient = torch.sub(base[span], local[span], out=local[span])
             room = scratch[: len(pseudo_gradient)]
@@ -82,10 +92,10 @@ class PseudoGradientEncoder:
                 for feedback, sign in ((sent[1], -1), (sent[2], 1)):
                     if feedback:
                         feedback.add_to(span, gap, room, sign)
-            torch.add(new[span], gap, alpha=keep / (1 - keep), out=gap)
+            gap.mul_(keep / (1 - keep)).add_(new[span])  # in two steps, which no machine fuses
         return FragmentValues(out, published.buffers)
 
-    def _changed(self, local: Sequence[Tensor], published: Sequence[Tensor]) -> dict[int, Tensor]:
+    def changed(self, local: Sequence[Tensor], published: Sequence[Tensor]) -> dict[int, Tensor]:
         changed = {}
         for index, (new, old, dtype) in enumerate(zip(local, published, self._buffer_dtypes, strict=True)):
             if (moved := differs(new, old.to(dtype).to(old.dtype))).any():

@@ -34,6 +34,11 @@ def hash_tensors(tensors: Iterable[Tensor]) -> str:
     return hasher.hexdigest()
 
 
+def _room(numel: int, dtype: torch.dtype) -> int:
+    """In fp32 values, and a multiple of 16 bytes, so that any dtype can follow."""
+    return -(-numel * dtype.itemsize // 16) * 4
+
+
 class FragmentShape:
     """What the numerics need to know of one fragment of a layout."""
 
@@ -61,6 +66,19 @@ class FragmentShape:
         """Sums, as float64. NumPy adds in pairs, so a long one loses no precision."""
         with np.errstate(all="ignore"):
             return torch.from_numpy(np.add.reduceat(per_block.numpy(), self._starts)).double()
+
+    @property
+    def room(self) -> int:
+        """The length of an fp32 vector that holds the buffers too."""
+        return self.numel + sum(_room(numel, dtype) for numel, dtype in self.buffers)
+
+    def within(self, vector: Tensor) -> "FragmentValues":
+        """As views of such a vector."""
+        buffers, at = [], self.numel
+        for numel, dtype in self.buffers:
+            buffers.append(vector[at : at + _room(numel, dtype)].view(dtype)[:numel])
+            at += _room(numel, dtype)
+        return FragmentValues(vector[: self.numel], buffers)
 
     def empty(self) -> "FragmentValues":
         return FragmentValues(

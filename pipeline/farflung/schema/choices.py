@@ -29,12 +29,17 @@ CODEC_CHOICES = {
 }
 
 
+def outer_dtype(download_codec: str) -> Literal["float32", "bfloat16"]:
+    """Of a new run's outer state. Beside the noise of a codec of four bits or fewer, bfloat16's rounding is nothing."""
+    return "bfloat16" if CODEC_CHOICES[download_codec].wire_bits <= 4 else "float32"
+
+
 class OuterOptimizerChoice(NamedTuple):
     module: str
     """A file in `farflung.numerics.outer_optimizers`."""
     class_name: str
     state_vectors: int
-    """How many fp32 vectors of the model's size it keeps. It stands here since `farflung plan` needs it too."""
+    """How many vectors of the model's size it keeps. It stands here since `farflung plan` needs it too."""
 
 
 # Runs store these names too.

@@ -97,6 +97,8 @@ class AdminAction(Frozen):
     replaces: tuple[str, ...] = ()
     """The automatic checkpoints that make room for this one."""
     floors: dict[int, int] = {}  # noqa: RUF012
+    snapshots: dict[int, tuple[Count, ...]] = {}  # noqa: RUF012
+    """With the floors: by fragment, pinned versions that have a sound snapshot of their own."""
     fragment: Count = 0
     tokens: Count = 0
     """What the commits held, as the author saw them."""
@@ -178,7 +180,8 @@ def _effect(control: ControlState, admin_action: AdminAction, position: int) -> 
         case "floor":
             asked = admin_action.floors.items()
             floors = {index: max(floor, control.floors.get(index, 0)) for index, floor in asked}
-            return {"floors": control.floors | floors}
+            pins = {name: _rebased(pin, admin_action.snapshots) for name, pin in control.checkpoints.items()}
+            return {"floors": control.floors | floors, "checkpoints": pins}
         case "checkpoint":
             return _pinned(control, admin_action)
         case "fork":
@@ -208,6 +211,14 @@ def _pinned(control: ControlState, admin_action: AdminAction) -> dict[str, Any]:
         versions=new.versions, tokens=new.tokens, generation=control.generation, end=admin_action.since
     )
     return {"checkpoints": {name: new} | kept, "last_automatic": mark}
+
+
+def _rebased(pin: Checkpoint, snapshots: dict[int, tuple[int, ...]]) -> Checkpoint:
+    if not snapshots:
+        return pin
+    places = enumerate(zip(pin.snapshots, pin.versions, strict=True))
+    bases = tuple(version if version in snapshots.get(index, ()) else base for index, (base, version) in places)
+    return pin.model_copy(update={"snapshots": bases})
 
 
 def _without(mapping: dict[str, Any], name: str) -> dict[str, Any]:

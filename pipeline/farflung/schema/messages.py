@@ -123,6 +123,8 @@ class Heartbeat(Frozen):
     faults: tuple[Fault, ...] = ()
     stuck: tuple[tuple[Count, Count], ...] = ()
     """Each fragment whose newest version it cannot read, with the version that it has."""
+    snapshots_wanted: dict[Count, Count] = {}  # noqa: RUF012
+    """As it joins, the fragments whose last snapshot is old, each with the version that it found."""
     standstill: Standstill | None = None
     """The longest."""
     plan: DataPlan | None = None

@@ -20,6 +20,8 @@ class Manifest(Frozen):
     """The format in which the run was created."""
     chosen: tuple[str, ...] = ()
     """The settings that were not left at the defaults of that day."""
+    outer_dtype: Literal["float32", "bfloat16"] = "float32"
+    """In which the outer optimizer's vectors and the residual are kept from one round to the next."""
 
 
 class Tally(NamedTuple):

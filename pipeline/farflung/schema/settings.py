@@ -95,8 +95,10 @@ class Settings(Frozen):
     keep_versions: int = _whole(30, 0, 10**9, "Past versions of a fragment whose payloads are kept, at least.")
     snapshot_every: int = _whole(48, 1, 10**6, "Versions between two snapshots of a fragment.")
     save_every: int = _whole(128, 0, 10**9, "Intervals between a learner's optimizer saves. 0 turns all saves off.")
-    save_precision: Literal["bf16", "exact"] = _setting(
-        "bf16", "bf16 or exact", "In which a learner saves its optimizer's moving averages, if they are over 1 MiB."
+    save_precision: Literal["compact", "bf16", "exact"] = _setting(
+        "compact",
+        "one of compact, bf16, exact",
+        "In which a learner saves its optimizer's moving averages, if they are over 1 MiB.",
     )
     keep_saves: int = _whole(32, 0, 10**6, "Absent learners whose saved state is kept, newest first.")
     checkpoint_every_tokens: Literal["auto"] | Annotated[int, Field(ge=1, le=10**18)] | None = _setting(

@@ -5,7 +5,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def usable_cores() -> int:
@@ -15,3 +18,11 @@ def usable_cores() -> int:
         quota, period = map(int, CPU_LIMIT.read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def usable_memory() -> int:
+    """In bytes, within its container's limit."""
+    total = int(psutil.virtual_memory().total)
+    with suppress(OSError, ValueError):
+        total = min(total, int(MEMORY_LIMIT.read_text()))
+    return total

@@ -30,6 +30,9 @@ def sync(
         bool, typer.Option("--follow", help="Keep up with the fragments that it would inherit, to take over at once.")
     ] = False,
     cores: Annotated[int | None, whole_option("Cores to share each round over. Default: all.", 1, 4096)] = None,
+    memory_gb: Annotated[
+        int | None, whole_option("Memory to stay within, by spilling to TMPDIR. Default: the machine's.", 1)
+    ] = None,
     linger: Annotated[bool, typer.Option("--linger", help="Stay up after the run has finished.")] = False,
     health_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Serve /healthz and /readyz.")] = None,
     health_host: Annotated[str, typer.Option(help="The address of the health probes.")] = LOOPBACK,
@@ -42,7 +45,15 @@ def sync(
     ledger, channel = connect(store, redis)  # so that a wrong address is reported before torch loads
     from farflung_services.synchronizer.service import Synchronizer
 
-    synchronizer = Synchronizer(ledger, channel, name=name, max_fragments=max_fragments, cores=cores, follow=follow)
+    synchronizer = Synchronizer(
+        ledger,
+        channel,
+        name=name,
+        max_fragments=max_fragments,
+        cores=cores,
+        follow=follow,
+        memory_bytes=memory_gb and memory_gb * 1e9,
+    )
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: synchronizer.stop())
     with ExitStack() as stack:

@@ -34,6 +34,7 @@ from farflung.transport.store.interface import connections_for
 from farflung_services.synchronizer.fetching import Fetcher
 from farflung_services.synchronizer.fragment import OwnedFragment, up_to_date
 from farflung_services.synchronizer.health import Duty, Health
+from farflung_services.synchronizer.memory import Memory
 from farflung_services.synchronizer.standby import Standby
 
 log = logging.getLogger(__name__)
@@ -71,8 +72,9 @@ class Driver:
         failed: Callable[[Exception], None],
         cores: int = 1,
         follow: bool = False,
+        memory_bytes: float | None = None,
     ) -> None:
-        self._health, self._cores = health, Cores(cores)
+        self._health, self._cores, self._memory = health, Cores(cores), Memory(memory_bytes)
         self._ledger, self._channel, self._name, self._runtime = ledger, channel, name, ledger.runtime
         runtime = ledger.runtime
         self.decided_at = runtime.now()
@@ -88,6 +90,7 @@ class Driver:
         self._busy: set[int] = set()
         self._setbacks: dict[int, _Setback] = {}
         self._repairs: set[int] = set()
+        self._wanted_snapshots: set[int] = set()
         self._deferred: dict[int, e.Merge | e.RollBack] = {}
         """Commits that wait for a repair to have copied the fragment's state."""
         self._recording: set[tuple[str, str, int]] = set()
@@ -209,11 +212,12 @@ class Driver:
             if due and index not in self._owned and index not in self._busy and not (standby and standby.busy(index)):
                 self._busy.add(index)
                 self._work.submit(partial(self._load, index, standby.take(index) if standby else None))
-        for index in sorted(self._repairs - self._busy):
+        for index in sorted((self._repairs | self._wanted_snapshots) - self._busy):
             if (owned := self._owned.get(index)) and not owned.uploading:
-                self._repairs.discard(index)
                 self._busy.add(index)
-                self._work.submit(partial(self._repair, owned))
+                self._work.submit(partial(self._store_whole, owned, repairing=index in self._repairs))
+                self._repairs.discard(index)
+                self._wanted_snapshots.discard(index)
         surplus = [index for index in self._owned if index not in self._wanted and index not in self._busy]
         return [self._release(index) for index in surplus]
 
@@ -246,6 +250,9 @@ class Driver:
             case e.Repair(fragment, reason):
                 log.warning("fragment %d: %s, so it is stored again", fragment, reason)
                 self._repairs.add(fragment)
+            case e.Snapshot(fragment, reason):
+                log.debug("fragment %d gets a snapshot, since %s", fragment, reason)
+                self._wanted_snapshots.add(fragment)
             case e.Merge() | e.RollBack() if action.fragment in self._busy:
                 self._deferred[action.fragment] = action
             case e.Merge() | e.RollBack():
@@ -258,7 +265,7 @@ class Driver:
                 self._recorder.submit(partial(self._record_action, admin_action))
 
     def _up_to_date(self, index: int, copy: OwnedFragment | None) -> OwnedFragment:
-        return up_to_date(copy, self._ledger, index, self.control, self._cores)
+        return up_to_date(copy, self._ledger, index, self.control, self._cores, self._memory)
 
     def _load(self, index: int, copy: OwnedFragment | None) -> None:
         try:
@@ -292,10 +299,15 @@ class Driver:
                     self.tell(checked)
         return checked
 
-    def _repair(self, owned: OwnedFragment) -> None:
+    def _store_whole(self, owned: OwnedFragment, repairing: bool) -> None:
         try:
-            if owned.loaded and owned.head.version:  # version 0 lies where only learners may write
+            if not (owned.loaded and owned.head.version):  # version 0 lies where only learners may write
+                return
+            if repairing:
                 self._snapshots.submit(partial(self._upload, owned, owned.spool(), owned.head, repairing=True))
+            else:
+                owned.want_snapshot()
+                self._snapshot_if_due(owned, self.control)
         finally:
             with self._lock:
                 self._busy.discard(owned.index)

@@ -24,6 +24,7 @@ from farflung.schema.frames import DecodedFrames
 from farflung.schema.records import Commit, Merged, PayloadRef
 from farflung.schema.settings import Settings
 from farflung.transport.store.interface import MissingError
+from farflung_services.synchronizer.memory import Memory
 
 MIN_HELD_BYTES = 16 << 20
 
@@ -43,14 +44,17 @@ class OwnedFragment:
     _state: OuterState
     """Not loaded while a rollback is due, which replaces it."""
 
-    def __init__(self, ledger: Ledger, index: int, control: ControlState, cores: Cores = ONE_CORE) -> None:
-        self._ledger, self.index, self._cores = ledger, index, cores
+    def __init__(
+        self, ledger: Ledger, index: int, control: ControlState, cores: Cores = ONE_CORE, memory: Memory | None = None
+    ) -> None:
+        self._ledger, self.index, self._cores, self._memory = ledger, index, cores, memory or Memory()
         self._shape = shape = FragmentShape(ledger.require_genesis().layout, index)
         self._held: dict[str, _Held] = {}
         self._spool = Spool()
         self._budget = max(MIN_HELD_BYTES, 4 * shape.numel)
         self.uploading = self.owes_snapshot = False
         self._loaded_at = 0
+        self._spooled_at = -1
         if control.rollback and (readable := ledger.readable_head(index)).generation < control.generation:
             # A rollback is the way out of a broken version, so it needs nothing of that but its number.
             version = _last_damaged(ledger, readable)
@@ -60,6 +64,7 @@ class OwnedFragment:
             return
         read = partial(versions.outer_at, ledger, shape=shape, cores=cores)
         self.head, self._state = versions.newest(ledger, index, read)
+        self._memory.admit(self._state)
         self._loaded_at = self.head.version
         self._arrive(self.head)
         self._exact = self._state.outer_hash() == self.head.outer_hash or not self.head.version
@@ -173,6 +178,7 @@ class OwnedFragment:
     def roll_back(self, action: RollBack) -> Commit | None:
         target = self._ledger.require_commit(self.index, action.checkpoint.versions[self.index])
         self._state = versions.outer_at(self._ledger, target, self._shape, self._cores)
+        self._memory.admit(self._state)
         work = target.work.model_copy(
             update={"examples": action.checkpoint.examples, "learners": self.head.work.learners}
         )
@@ -214,8 +220,11 @@ class OwnedFragment:
 
     def spool(self) -> Spooled:
         spooled = Spooled.of(self._state)
-        self.owes_snapshot, self.uploading = False, True
+        self.owes_snapshot, self.uploading, self._spooled_at = False, True, self.head.version
         return spooled
+
+    def want_snapshot(self) -> None:
+        self.owes_snapshot |= self._spooled_at != self.head.version and self.head.rollback is None
 
     def upload(self, spooled: Spooled, commit: Commit) -> None:
         try:
@@ -228,14 +237,14 @@ class OwnedFragment:
 
 
 def up_to_date(
-    copy: OwnedFragment | None, ledger: Ledger, index: int, control: ControlState, cores: Cores
+    copy: OwnedFragment | None, ledger: Ledger, index: int, control: ControlState, cores: Cores, memory: Memory
 ) -> OwnedFragment:
     """The fragment at its newest version: from a copy in memory if there is one that will do, or else the store."""
     if copy is not None and copy.catch_up(control):
         return copy
     if copy is not None:
         copy.unload()  # or both would be in memory
-    return OwnedFragment(ledger, index, control, cores)
+    return OwnedFragment(ledger, index, control, cores, memory)
 
 
 def _last_damaged(ledger: Ledger, readable: Commit) -> int:

@@ -58,6 +58,7 @@ class Synchronizer:
         max_fragments: int | None = None,
         cores: int | None = None,
         follow: bool = False,
+        memory_bytes: float | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
         if max_fragments is not None and max_fragments < 1:
@@ -66,7 +67,7 @@ class Synchronizer:
         self.name = check_name(name or f"{host}-{ledger.runtime.nonce()[:6]}", "synchronizer name")
         self._ledger, self._channel, self._capacity = ledger, channel, max_fragments or UNLIMITED
         self._timing = ledger.runtime.timing
-        self._cores, self._follow = cores or ledger.runtime.cores, follow
+        self._cores, self._follow, self._memory_bytes = cores or ledger.runtime.cores, follow, memory_bytes
         ledger.store.connections = connections_for(self._cores)
         self._peers = Peers(channel, ledger.runtime, follow)
         self._health = Health()
@@ -107,7 +108,9 @@ class Synchronizer:
         heads = ledger.heads(readable=True)
         known: list[e.Event] = [e.CommitSeen(head, len(heads)) for head in heads]
         known += [e.HeartbeatReceived(heartbeat, age_s) for age_s, heartbeat in self._channel.learners()]
-        driver = Driver(ledger, self._channel, self.name, self._health, self._failed, self._cores, self._follow)
+        driver = Driver(
+            ledger, self._channel, self.name, self._health, self._failed, self._cores, self._follow, self._memory_bytes
+        )
         driver.fragments = len(heads)
         driver.tell(*known)
         self._driver = driver

@@ -1,6 +1,7 @@
 """What can be checked of the GPU paths without one."""
 
 import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from farflung.learner.model.tensors import ModelTensors
 from farflung.learner.ranks.gloo import exchange_device
 from farflung.numerics.memory import MAPPED_BYTES, hide_from_forks, zeros
 from support.cluster import AVERAGING, assert_same, small_model, train_step
+from support.tools import ROOT
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,16 @@ def test_a_forked_worker_gets_no_copy_of_pinned_memory():
     if child == 0:
         os._exit(int(values.max()))
     assert os.waitpid(child, 0)[1] == 0 and values.min() == 7
+
+
+@pytest.mark.slow
+@pytest.mark.server
+@pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the real one")
+def test_the_cuda_tests_pass_on_a_strict_stand_in():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/learner/model/test_cuda.py"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"STAND_IN_GPU": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed, 2 skipped" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_wait_for_a_hung_device_ends_and_names_it(monkeypatch):

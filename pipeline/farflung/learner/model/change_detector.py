@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from farflung.learner.model.frozen import Comparisons, FrozenChecksums
 from farflung.learner.model.optimizers import Optimizers
+from farflung.learner.model.outline import Extent
 from farflung.learner.model.patterns import as_argument, ignore_argument
 from farflung.learner.model.sharding.local_shard import LocalShard
 from farflung.learner.model.structure import OPTIMIZED, UNFROZEN, Structure
@@ -47,7 +48,7 @@ class ChangeDetector:
     def advance(self, step: int) -> None:
         """Do this step's share, and leave what it finds in `error`. With an unchanged model it waits for no device."""
         if not self._unread and step >= self._began_step + self._period:
-            self._look()
+            self._look("rest")
             self._began_step, self._unread_bytes = step, 0
             for name, checksums in self._checksums.items():
                 self._unread.extend((name, chunk) for chunk in range(len(checksums.chunks)))
@@ -64,7 +65,7 @@ class ChangeDetector:
             checksums, tensor = self._checksums[name], self._model.places[name].find()
             if tensor is None or not checksums.fits(tensor):
                 self._restart_sweep()
-                self._look()
+                self._look("all")
                 return
             self._comparisons.start(
                 name, LocalShard(tensor, real=True).read(*checksums.chunks[chunk]), checksums.sums[chunk]
@@ -78,11 +79,12 @@ class ChangeDetector:
 
     def check(self, thorough: bool) -> str:
         """Look now, and return `error`. A large base is read to its last byte only if `thorough`."""
-        self._look(thorough or (self._small and all(checksums.on_host for checksums in self._checksums.values())))
+        is_quick = self._small and all(checksums.on_host for checksums in self._checksums.values())
+        self._look("all" if thorough else "part", thorough or is_quick)
         return self.error
 
-    def _look(self, thorough: bool = False) -> None:
-        self._note(self._structure.changes())
+    def _look(self, extent: Extent, thorough: bool = False) -> None:
+        self._note(self._structure.changes(extent))
         if self.error:
             return
         written = {}

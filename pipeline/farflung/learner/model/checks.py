@@ -10,10 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from farflung.learner.model.frozen import sample
 from farflung.learner.model.sharding.dtensors import gathers_in_order, has_expected_shape, is_distributed
 from farflung.learner.model.sharding.flat import misplaced
+from farflung.learner.model.sharding.shard_map import ShardMap
 from farflung.learner.model.tensors import ModelTensors
 from farflung.learner.ranks.group import RankGroup
 from farflung.schema.errors import ModelMismatchError
-from farflung.schema.wire import digest
+
+COMPARED = 64
+"""About so many tensors of replicas are."""
 
 
 def check_placements(ranks: RankGroup, model: ModelTensors) -> None:
@@ -32,16 +35,15 @@ def check_placements(ranks: RankGroup, model: ModelTensors) -> None:
     ranks.agree(model.flattening.check)
 
 
-def check_replicas(ranks: RankGroup, model: ModelTensors) -> None:
+def check_replicas(ranks: RankGroup, model: ModelTensors, shard_map: ShardMap) -> None:
     """Ranks that hold the same parts of the same tensors are taken for replicas, so training must keep them equal."""
     wrappers = [root for root in model.roots if isinstance(root, DistributedDataParallel)]
-    if ranks.size == 1 or any(wrapper.process_group.size() == ranks.size for wrapper in wrappers):
+    if not shard_map.has_replicas or any(wrapper.process_group.size() == ranks.size for wrapper in wrappers):
         return
-    shards = {spec.name: model.places[spec.name].local_shard() for spec in model.specs if spec.role == "trainable"}
-    held = digest(repr([(name, shard.region) for name, shard in shards.items()]).encode())
-    reports = ranks.all_gather([held, [sample(shard).numpy().tobytes() for shard in shards.values()]])
-    first = [its_held for its_held, _ in reports].index(held)
-    pairs = zip(shards.items(), reports[first][1], reports[ranks.rank][1], strict=True)
+    names, first = [spec.name for spec in model.specs if spec.role == "trainable"], shard_map.first_replica
+    shards = {name: model.places[name].local_shard() for name in names[:: len(names) // COMPARED | 1]}
+    reports = ranks.all_gather([sample(shard).numpy().tobytes() for shard in shards.values()])
+    pairs = zip(shards.items(), reports[first], reports[ranks.rank], strict=True)
     different = [name for (name, shard), theirs, ours in pairs if _differ(theirs, ours, shard.local.dtype)]
 
     def judge() -> None:

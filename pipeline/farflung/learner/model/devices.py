@@ -41,10 +41,6 @@ class SideStream:
         self.wait: Wait = no_wait
         """Returns once all that has been queued so far is done. Any thread may call it."""
 
-    @classmethod
-    def on(cls, device: torch.device) -> "SideStream | None":
-        return cls(device) if device.type == "cuda" else None
-
     @contextmanager
     def queue(self) -> Iterator[None]:
         with torch.cuda.stream(self.stream):
@@ -55,26 +51,30 @@ class SideStream:
 
 
 class StagingBuffer:
-    """Carries a fragment's flat vector through one buffer on the device, and a side stream.
+    """Carries a flat vector through one buffer on the device, and a side stream.
 
     On any other device there is no buffer: the caller reads and writes the host's vector directly.
     Only the script's thread calls CUDA, since a call from another can break the capture of a CUDA graph.
     """
 
     def __init__(self, device: torch.device, numel: int) -> None:
-        self._staged = device.type == "cuda" and numel > 0
+        self.staged = device.type == "cuda"
         self.wait: Wait = no_wait
         """Returns once the last copy no longer uses its host vector. Any thread may call it."""
         self._pinned: dict[Hashable, Tensor] = {}
-        if self._staged:
+        if self.staged:
             self._side = SideStream(device)
-            self._buffer = torch.zeros(numel, dtype=torch.float32, device=device)
-            self._buffer.record_stream(self._side.stream)
+            self._buffer = self.shared(torch.zeros(numel, dtype=torch.float32, device=device))
+
+    def shared(self, there: Tensor) -> Tensor:
+        """Tell the allocator that `copy` will use this."""
+        there.record_stream(self._side.stream)
+        return there
 
     def pin(self, purpose: Hashable, host: Tensor) -> None:
         """Lock a vector's pages where they are. PyTorch's pinned allocator would round it up to a power of two."""
         before = self._pinned.get(purpose)
-        if not self._staged or before is host or host.nbytes < MAPPED_BYTES:  # a small one has no pages of its own
+        if not self.staged or before is host or host.nbytes < MAPPED_BYTES:  # a small one has no pages of its own
             return
         if before is not None:
             _unpin(self._pinned.pop(purpose), self._side.device)
@@ -87,32 +87,38 @@ class StagingBuffer:
             with suppress(RuntimeError):  # the device has failed
                 _unpin(self._pinned.popitem()[1], self._side.device)
 
-    def _copy(self, target: Tensor, source: Tensor) -> None:
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Beside the current stream, once that has got this far."""
         self._side.stream.wait_stream(torch.cuda.current_stream(self._buffer.device))
         with self._side.queue():
             target.copy_(source, non_blocking=True)
         self.wait = self._side.wait
 
-    def _free_buffer(self, numel: int) -> Tensor:
+    def await_copies(self) -> None:
+        """The current stream waits, and the host does not."""
         torch.cuda.current_stream(self._buffer.device).wait_stream(self._side.stream)
+
+    def vector(self, numel: int) -> Tensor:
+        """The buffer, for the current stream."""
+        self.await_copies()
         return self._buffer[:numel]
 
     @contextmanager
     def outbound(self, host: Tensor) -> Iterator[Tensor]:
         """A vector to fill, which then travels to `host`."""
-        if not self._staged:
+        if not self.staged:
             yield host
             return
-        buffer = self._free_buffer(len(host))
-        yield buffer
-        self._copy(host, buffer)
+        vector = self.vector(len(host))
+        yield vector
+        self.copy(host, vector)
 
     def inbound(self, host: Tensor) -> Tensor:
         """`host`'s values, ready for the current stream."""
-        if not self._staged:
+        if not self.staged:
             return host
-        self._copy(self._buffer[: len(host)], host)
-        return self._free_buffer(len(host))
+        self.copy(self._buffer[: len(host)], host)
+        return self.vector(len(host))
 
 
 def _wait_for(done: Any, copies: int) -> None:

@@ -25,13 +25,18 @@ class ExtraState:
 
     def __init__(self, model: ModelTensors) -> None:
         self._model = model
+        self._modules: dict[str, nn.Module] = {}
+        self._revision = -1
         self._warned: set[str] = set()
 
     def modules(self) -> dict[str, nn.Module]:
-        found = {f"{prefix}_extra_state": one for prefix, one in self._model.modules()}
-        return {
-            n: one for n, one in found.items() if _overrides(one, "get_extra_state") and n not in self._model.ignored
-        }
+        if self._revision != self._model.revision:
+            found = {
+                f"{at}_extra_state": one for at, one in self._model.modules() if _overrides(one, "get_extra_state")
+            }
+            self._modules = {name: one for name, one in found.items() if name not in self._model.ignored}
+            self._revision = self._model.revision
+        return self._modules
 
     def pack(self, strict: bool) -> dict[str, bytes]:
         """What cannot be stored is refused if `strict`, and else left out with a warning."""

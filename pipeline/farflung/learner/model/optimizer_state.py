@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def resembles(candidate: Any, parameter: Tensor, within: float) -> bool | None:
 
 
 def _held(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 class OptimizerState:
@@ -44,6 +45,7 @@ class OptimizerState:
         self._partition = None if self.inner is optimizer else set(map(id, _held(self.inner)))
         self._is_torchs = type(self.inner).__module__.startswith("torch.optim")
         self.schedule_free = schedule_free.is_schedule_free(self.inner)
+        self.may_have_masters = not self._is_torchs
         self._masters = dict.fromkeys(schedule_free.SEQUENCES if self.schedule_free else (), True)
         self._outline = self._held_now()
 
@@ -124,7 +126,7 @@ class FlatState(OptimizerState):
 
     def __init__(self, flat: FlatOptimizer) -> None:
         super().__init__(flat.inner)
-        self._flat = flat
+        self._flat, self.may_have_masters = flat, flat.masters
         if self.schedule_free:
             raise ModelMismatchError(
                 f"{type(self.inner).__name__} is schedule-free, and its copies of the weights cannot follow an adopted "

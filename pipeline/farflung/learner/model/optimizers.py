@@ -43,6 +43,7 @@ class Optimizers:
         """Restored state of parameters that the script has yet to give to their optimizer, in staged unfreezing."""
         self._saved_masters: tuple[str, ...] = ()
         self._hooks: list[Any] = []
+        self._held: set[int] | None = None
         self.all: list[Optimizer] = [state.optimizer for state in self._states]
         names = {id(place.tensor()): (name, place.tensor()) for name, place in reversed(model.places.items())}
         own = {id(place.tensor()): (name, place.tensor()) for name, place in reversed(model.own.items())}
@@ -78,16 +79,18 @@ class Optimizers:
         ]
 
     def held(self) -> set[int]:
-        """The `id` of every tensor that the optimizers train now."""
+        """The `id` of every tensor that the optimizers train now. It is the same set until that changes."""
         self._follow_groups()
-        return {key for state in self._states for key in state.trained()}
+        if self._held is None:
+            self._held = {key for state in self._states for key in state.trained()}
+        return self._held
 
     def _follow_groups(self) -> None:
         """Take in the parameters that `add_param_group` has brought."""
         for number in [number for number, state in enumerate(self._states) if state.outdated]:
             self._model.reshard()
             state = self._states[number] = _state_of(self._given[number], self._model)
-            trained, seen = state.trained(), set()
+            trained, seen, self._held = state.trained(), set(), None
             for name, place in self._model.places.items():
                 if (tensor := place.find()) is not None and id(tensor) in trained and id(tensor) not in seen:
                     seen.add(id(tensor))
@@ -106,6 +109,10 @@ class Optimizers:
     @property
     def empty(self) -> bool:
         return not any(any(state.inner.state.values()) for state in self._states)
+
+    @property
+    def may_have_masters(self) -> bool:
+        return any(state.may_have_masters for state in self._states)
 
     def masters(self, name: str) -> Iterator[Tensor]:
         """Copies of a parameter's weights, which must move when they do."""

@@ -2,28 +2,34 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from farflung.learner.model.checks import check_placements, check_replicas
-from farflung.learner.model.devices import StagingBuffer, Wait
+from farflung.learner.model.devices import StagingBuffer
 from farflung.learner.model.frozen import sample
 from farflung.learner.model.optimizers import Optimizers
 from farflung.learner.model.roles import Roles
-from farflung.learner.model.sharding.local_shard import LocalShard
+from farflung.learner.model.sharding.local_shard import LocalShard, locals_of
 from farflung.learner.model.sharding.regions import Region, Runs
 from farflung.learner.model.sharding.regroup import Holders, read_stretches
 from farflung.learner.model.sharding.shard_map import ShardMap
-from farflung.learner.model.sharding.shares import FragmentShare
+from farflung.learner.model.sharding.shares import FragmentShare, SharePlanner
 from farflung.learner.model.sharding.topology import tensor_parallel_leader
 from farflung.learner.model.tensors import ModelTensors
 from farflung.learner.ranks.group import RankGroup
+from farflung.numerics.memory import zeros
 from farflung.numerics.state_dicts import pack_tree
 from farflung.numerics.values import FragmentShape, FragmentValues, dtype_name, hash_tensors, named_dtype
+from farflung.protocol.learner.isotropy import Isotropy
+from farflung.protocol.learner.saves import SMALL_BYTES
 from farflung.schema.layout import Layout, Piece, check_same_model
 from farflung.schema.wire import digest
+
+MAX_PART_BYTES = 64 << 20
 
 
 class Replica:
@@ -59,10 +65,9 @@ class Replica:
         if any(ranks.all_gather(ranks.agree(lambda: self.roles.follow(kept)))):
             self.map_shards()
         ranks.agree(lambda: check_same_model(kept, self.shard_map.specs))
-        kinds = ranks.all_gather(self.optimizers.kinds(list(self.skipped.values())))
-        self.optimizer_names = {kind[1] for theirs in kinds for kind in theirs}
+        kinds = set().union(*ranks.distinct(self.optimizers.kinds(list(self.skipped.values())))[0])
         late = {spec.name for spec in layout.tensors if spec.averaged}  # an optimizer may hold these by now, or not yet
-        self.signature = digest(pack_tree(sorted({kind for theirs in kinds for kind in theirs if kind[2] not in late})))
+        self.signature = digest(pack_tree(sorted(kind for kind in kinds if kind[2] not in late)))
         """Optimizer state moves only between learners with equal signatures."""
         self._stand_ins = {
             index: torch.zeros(spec.shape, dtype=named_dtype(spec.dtype), device="cpu")
@@ -71,16 +76,27 @@ class Replica:
         }
         """For the skipped tensors. They hold the published values, so contributions say that those have not moved."""
         self.shapes = [FragmentShape(layout, index) for index in range(len(layout.fragments))]
+        planner = SharePlanner(ranks, layout, self._holders, self.skipped)
         self.shares = [
-            FragmentShare(ranks, layout, index, self._holders, self.io_ranks[index % len(self.io_ranks)])
+            FragmentShare(planner, index, self.io_ranks[index % len(self.io_ranks)])
             for index in range(len(layout.fragments))
         ]
         trainable = (self.model.places[spec.name] for spec in self.model.specs if spec.role == "trainable")
         self.device = next((place.local_shard().local.device for place in trainable), torch.device("cpu"))
-        ranks.device = self.device
-        self.largest_share = max(share.shape.numel for share in self.shares)
+        self.isotropy = Isotropy.of(layout, self.device.type == "cuda", {kind[1] for kind in kinds})
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """Now, where a lack of memory stops the join, and not in some later step."""
+        self.largest_share = max(share.shape.room for share in self.shares)
+        largest_of_all = max(self.ranks.all_gather(max(share.shape.numel for share in self.shares)))
+        self.part_bytes = min(MAX_PART_BYTES, max(SMALL_BYTES, 2 * largest_of_all))
+        """Of an optimizer's save."""
         self.staging.close()
-        self.staging = StagingBuffer(self.device, self.largest_share)
+        self.staging = StagingBuffer(self.device, max(self.largest_share, self.part_bytes // 4))
+        self.ranks.prepare_all_to_all(
+            self.device, max(share.regroup.room for share in self.shares) + 2 * self.part_bytes
+        )
 
     def _holders(self, tensor: int) -> Holders:
         spec = self.layout.tensors[tensor]
@@ -101,37 +117,43 @@ class Replica:
     def _items(self, index: int) -> Sequence[Piece]:
         return (*self.layout.fragments[index].pieces, *self.layout.fragments[index].buffers)
 
-    def _packed(self, index: int, flat: Tensor, buffers: Sequence[Tensor]) -> dict[int, Tensor]:
-        packed = {item: flat[span] for item, span in self.shares[index].spans.items()}
-        return packed | dict(enumerate(buffers, len(self.layout.fragments[index].pieces)))
+    def _packed(self, index: int, flat: Tensor, buffers: Sequence[Tensor], item: int) -> Tensor:
+        first_buffer = len(self.layout.fragments[index].pieces)
+        return flat[self.shares[index].spans[item]] if item < first_buffer else buffers[item - first_buffer]
 
-    def capture(self, index: int, out: FragmentValues) -> Wait:
-        """Copy our share into `out`, where it is once the returned call has returned. Gaps are left as they are."""
+    def _whole_shards(self, index: int) -> list[Tensor]:
+        return locals_of(self.model.parameters(self.shares[index].whole.names))
+
+    def capture(self, index: int, out: FragmentValues) -> None:
+        """Copy our share into `out`, which is on the model's device. Gaps are left as they are."""
         self.model.reshard()
         self._captures += 1
         if self._captures.bit_count() == 1:  # ever more seldom, since it waits for the device
-            check_replicas(self.ranks, self.model)
-        items = self._items(index)
-        with self.staging.outbound(out.parameters) as flat:
-            packed = self._packed(index, flat, out.buffers)
-            self.shares[index].regroup.gather(lambda item: self._local_shard(items[item].tensor), packed.__getitem__)
-        return self.staging.wait
+            check_replicas(self.ranks, self.model, self.shard_map)
+        items, share = self._items(index), self.shares[index]
+        share.whole.read(self._whole_shards(index), out.parameters)
+        packed = partial(self._packed, index, out.parameters, out.buffers)
+        share.regroup.gather(lambda item: self._local_shard(items[item].tensor), packed)
 
-    def adopt(self, index: int, keep: float, values: FragmentValues, published: FragmentValues) -> Wait:
-        """Copy the ranks' shares in. `values` may change once the returned call has returned."""
+    def adopt(self, index: int, keep: float, flat: Tensor, published: FragmentValues) -> None:
+        """Mix the ranks' shares in. `flat` is ours, on the model's device. Buffers take their published values."""
         self.model.reshard()
         items, share, pieces = self._items(index), self.shares[index], self.layout.fragments[index].pieces
-        packed = self._packed(index, self.staging.inbound(values.parameters), values.buffers)
-        # Ignored tensors have no work to keep.
-        packed |= {i: published.parameters[span] for i, span in share.spans.items() if items[i].tensor in self.skipped}
-        with self._moving_masters(pieces):
+
+        def carries(item: int) -> bool:
+            """Ignored tensors have no work to keep."""
+            return item < len(pieces) and items[item].tensor not in self.skipped
+
+        with self._moving_masters(pieces if self.optimizers.may_have_masters else ()):
+            share.whole.write(self._whole_shards(index), flat, keep)
             share.regroup.scatter(
                 lambda item: self._local_shard(items[item].tensor),
-                packed.__getitem__,
-                lambda item: keep if item < len(pieces) and items[item].tensor not in self.skipped else 0.0,
+                lambda item: self._packed(
+                    index, flat if carries(item) else published.parameters, published.buffers, item
+                ),
+                lambda item: keep if carries(item) else 0.0,
             )
         self.model.flattening.written()
-        return self.staging.wait
 
     @contextmanager
     def _moving_masters(self, pieces: Sequence[Piece]) -> Iterator[None]:
@@ -153,7 +175,9 @@ class Replica:
         """Bring stretches of the model to the ranks that want them, in its own precision or else in the run's."""
         self.model.reshard()
         dtype = self.dtype if exact else lambda tensor: named_dtype(self.layout.tensors[tensor].dtype)
-        return read_stretches(self.ranks, wanted, self._holders, dtype, self._local_shard)
+        flats = [zeros(piece.numel, dtype(piece.tensor)) for piece in wanted.get(self.ranks.rank, ())]
+        read_stretches(self.ranks, wanted, self._holders, dtype, self._local_shard, flats)
+        return flats
 
     def sample(self) -> list[str]:
         """Each rank's digest of a few values of every trainable tensor."""

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Hashable
 
-import torch
 from torch import Tensor, nn
 
 from farflung.learner.model.optimizers import Optimizers
+from farflung.learner.model.outline import Extent, Outline
 from farflung.learner.model.sharding.dtensors import is_distributed
 from farflung.learner.model.sharding.local_shard import is_wrapper
 from farflung.learner.model.tensors import ModelTensors, Place, identity
@@ -16,7 +16,6 @@ log = logging.getLogger(__name__)
 
 UNFROZEN = "was unfrozen"
 OPTIMIZED = "was frozen, and has been added to an optimizer"
-_PLAIN = (Tensor, nn.Parameter)
 
 
 def _kind(tensor: Tensor) -> str:
@@ -43,27 +42,14 @@ class Structure:
         held = optimizers.held()
         self._optimized = {name for name, tensor in self._tensors.items() if id(tensor) in held}
         self._warned = False
-        self._modules: list[nn.Module] = []
-        self._last_outline: list[object] = []
+        self._sound: tuple[Outline, set[int]] | None = None
+        """The model and what its optimizers held, when nothing was last found to have changed."""
 
-    def _outline(self, held: set[int]) -> list[object]:
-        """Quick to make, and the same for as long as nothing has happened that `changes` would look into."""
-        outline: list[object] = [held]
-        for module in self._modules:
-            outline += (*module._modules.items(), *module._non_persistent_buffers_set)
-            for name, t in (*self._model.flattening.parameters(module), *module._buffers.items()):
-                if t is not None and not nn.parameter.is_lazy(t):
-                    address = t.data_ptr() if type(t) in _PLAIN and t.layout is torch.strided else 0
-                    outline += (name, id(t), t.shape, t.dtype, t.requires_grad, address)
-                else:
-                    outline += (name, id(t))
-        return outline
-
-    def changes(self) -> dict[str, str]:
+    def changes(self, extent: Extent = "all") -> dict[str, str]:
         """What has happened to each tensor that the run can no longer follow. Harmless replacements are followed."""
         model, held = self._model, self._optimizers.held()
         model.reshard()
-        if self._outline(held) == self._last_outline:
+        if self._sound and self._sound[1] is held and self._sound[0].holds(extent):
             return {}
         found = {name: (place, tensor) for name, place, tensor in model.present() if name not in model.ignored}
         changes = {name: "was removed" for name in self._specs if name not in found}
@@ -85,9 +71,10 @@ class Structure:
                 if tensor is not self._tensors[name]:
                     self._optimizers.repoint(name, tensor)
                 model.places[name], self._tensors[name] = place, tensor
-            self._modules = [module for root in model.roots for module in root.modules()]
-            self._last_outline = self._outline(held)
-            if not self._warned and has_unreduced(self._modules):
+            modules = [module for root in model.roots for module in root.modules()]
+            self._sound = Outline(modules, model.flattening), held
+            model.revision += 1
+            if not self._warned and has_unreduced(modules):
                 self._warned = True
                 log.warning(UNREDUCED)
         return changes

@@ -1,7 +1,8 @@
 """A model's tensors under the names of the unwrapped model, whatever wraps it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -87,6 +88,8 @@ class ModelTensors:
         self.flattening = _flattening(self.roots, optimizers)
         modules = (module for root in self.roots for module in root.modules())
         self._sharded = [(module, group) for module in modules for group in fsdp2_parameter_groups(module)]
+        self.revision = 0
+        """Rises whenever the model's structure has been found to be a new one."""
         self.own: dict[str, Place] = {}
         tied: dict[Hashable, dict[str, Place]] = {}
         seen: set[str] = set()
@@ -111,6 +114,13 @@ class ModelTensors:
     def modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Each with the prefix of its tensors' names."""
         return (found for root in self.roots for found in _walk(root))
+
+    def parameters(self, names: Iterable[str]) -> list[Tensor]:
+        """As they are now. Without flattening, the loops run in C."""
+        places = list(map(self.places.__getitem__, names))
+        if type(self.flattening) is not Flattening:
+            return [place.tensor() for place in places]
+        return list(map(getitem, map(attrgetter("module._parameters"), places), map(attrgetter("attribute"), places)))
 
     def present(self) -> Iterator[tuple[str, Place, Tensor]]:
         """The parameters and persistent buffers that the model has now."""

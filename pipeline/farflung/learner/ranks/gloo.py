@@ -124,10 +124,8 @@ class GlooTransport:
     def device_for(self, models: torch.device) -> torch.device:
         return exchange_device(dist.get_backend_config(self._backend), models)
 
-    def all_to_all(self, outgoing: Tensor, sizes_out: list[int], sizes_in: list[int]) -> Tensor:
-        incoming = outgoing.new_empty(sum(sizes_in))
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, sizes_in: list[int], sizes_out: list[int]) -> None:
         dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, self._backend)
-        return incoming
 
     def close(self, together: bool) -> None:
         """No thread may be left inside Gloo: one that woke while Python exits would abort the process."""

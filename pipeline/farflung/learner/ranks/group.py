@@ -14,12 +14,16 @@ from farflung.learner.ranks import messages as m
 from farflung.learner.ranks.messages import LEADER
 from farflung.learner.signals.preemption import Preemption
 from farflung.protocol.learner.actions import ModelAction
+from farflung.schema.wire import digest
 from farflung.transport.runtime import Runtime
 
 T = TypeVar("T")
 
 GLANCE_S = 0.1
 """The longest that the script's thread waits without looking up, since a signal does not wake it."""
+
+GREETING_BYTES = 1 << 20
+"""Enough for NCCL to use all its channels to a peer."""
 
 Deliver = Callable[[int, bytes | memoryview | None], None]
 """Takes a rank's message, or None once that rank has gone. It must not wait."""
@@ -41,7 +45,7 @@ class Transport(Protocol):
     def device_for(self, models: torch.device) -> torch.device:
         """Where `all_to_all` wants its tensors, if the model is on that device."""
 
-    def all_to_all(self, outgoing: Tensor, sizes_out: list[int], sizes_in: list[int]) -> Tensor:
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, sizes_in: list[int], sizes_out: list[int]) -> None:
         """Bytes, over the model's own backend."""
 
     def close(self, together: bool) -> None:
@@ -62,8 +66,8 @@ class RankGroup:
         self.codec = m.Codec(self.leads)
         self.attend_device: Callable[[], None] = lambda: None
         """Starts what the background needs of this rank's device. The script's thread calls it as it steps or waits."""
-        self.device = torch.device("cpu")
-        """The model's. It need not be the current one."""
+        self._room = torch.empty(0, dtype=torch.uint8, device="cpu")
+        """For `all_to_all`, on the device that it wants. That need not be the current one."""
         self.gone: set[int] = set()
         self.inboxes: list[deque[m.Message]] = [deque() for _ in self.members]
         """What each rank has sent for the script's thread."""
@@ -197,6 +201,30 @@ class RankGroup:
         if self.size == 1:
             return [value]
         return [self.codec.unpack(part) for part in self.transport.all_gather(self.codec.pack(value))]
+
+    def distinct(self, value: object) -> tuple[list[Any], list[int]]:
+        """For a large value that many ranks have alike: each different one, and which of those each rank has."""
+        packed = self.codec.pack(value)
+        digests = self.all_gather(digest(packed))
+        firsts = sorted({digests.index(one) for one in digests})
+        if len(firsts) == 1:
+            return [self.codec.unpack(packed)], [0] * self.size
+        gathered = self.transport.all_gather(packed if self.rank in firsts else b"")
+        return [self.codec.unpack(gathered[rank]) for rank in firsts], [firsts.index(digests.index(d)) for d in digests]
+
+    def prepare_all_to_all(self, models: torch.device, room: int) -> None:
+        """On a GPU, take the memory now. NCCL too allocates for each pair of ranks when they first talk."""
+        device = self.transport.device_for(models) if self.size > 1 else torch.device("cpu")
+        self._room = torch.empty(0 if device.type == "cpu" else room, dtype=torch.uint8, device=device)
+        if device.type != "cpu":
+            sizes = [GREETING_BYTES] * self.size
+            outgoing, incoming = self.all_to_all_room(sum(sizes), sum(sizes))
+            self.transport.all_to_all(incoming, outgoing, sizes, sizes)
+
+    def all_to_all_room(self, outgoing: int, incoming: int) -> tuple[Tensor, Tensor]:
+        size = outgoing + incoming
+        room = self._room if size <= len(self._room) else self._room.new_empty(size)
+        return room[:outgoing], room[outgoing:size]
 
     def agree(self, attempt: Callable[[], T]) -> T:
         """Run something on every rank. If it fails on one, it raises on all."""

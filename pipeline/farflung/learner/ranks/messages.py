@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgpack
 
 from farflung.protocol.learner import actions, events
-from farflung.schema import data, errors, layout, records, tensors
+from farflung.schema import data, errors, layout, records, settings, tensors
 from farflung.schema.errors import FarflungError
 from farflung.schema.wire import Frozen
 from farflung.transport.store.interface import MissingError
@@ -168,7 +168,7 @@ _HANDLE, _ERROR, _RECORD, _DATACLASS = range(4)
 @cache
 def _known_types() -> dict[str, Any]:
     """Nothing else is ever built from a message."""
-    modules = (actions, events, data, errors, layout, records, tensors, sys.modules[__name__])
+    modules = (actions, events, data, errors, layout, records, settings, tensors, sys.modules[__name__])
     found = (value for module in modules for value in vars(module).values() if isinstance(value, type))
     return {kind.__module__ + kind.__name__: kind for kind in (*found, MissingError)}
 

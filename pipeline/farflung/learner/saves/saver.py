@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from farflung.learner.disk_cache import DiskCache
 from farflung.learner.model.replica import Replica
 from farflung.learner.ranks import messages as m
 from farflung.learner.ranks.jobs import RankJobs
@@ -16,23 +17,21 @@ from farflung.ledger import bundles
 from farflung.ledger.ledger import Ledger
 from farflung.protocol.learner import actions as a
 from farflung.protocol.learner import events as e
-from farflung.protocol.learner.saves import SMALL_BYTES
 from farflung.schema.errors import FarflungError
 from farflung.schema.layout import Piece
 from farflung.schema.records import OptimizerSave, Part, Save
 from farflung.schema.wire import pack
-
-MAX_PART_BYTES = 64 << 20
 
 
 class Saver:
     _described: OptimizerSave
     """The optimizer's save that is going up."""
 
-    def __init__(self, replica: Replica, ledger: Ledger | None, state: ScriptState) -> None:
+    def __init__(self, replica: Replica, ledger: Ledger | None, state: ScriptState, cache: DiskCache) -> None:
         self._replica, self._ranks, self._ledger = replica, replica.ranks, ledger
-        self.state, self.parts = state, OptimizerParts(replica, ledger)
+        self.state, self.parts, self._cache = state, OptimizerParts(replica, ledger, cache), cache
         self._planned: list[tuple[Piece, ...]] = []
+        self._held_bytes = 0
         self._shares: dict[int, list[m.StateShare]] = defaultdict(list)
         self._lock = threading.RLock()
         self._last_state: Save | None = None
@@ -93,13 +92,10 @@ class Saver:
         io_ranks = self._replica.io_ranks
         try:
             if action.first == 0:
-                self._described = self.parts.describe(action.narrow_above)
-                part_bytes = min(
-                    MAX_PART_BYTES, max(SMALL_BYTES, 2 * max(self._ranks.all_gather(self._replica.largest_share)))
-                )
-                self._planned = list(bundles.plan_parts(self._described.bundle.tensors, part_bytes))
+                self._described, self._planned = self.parts.describe(action.precision), self.parts.plan()
+                self._held_bytes = sum(map(bundles.nbytes, self._described.as_held()))
             batch = self._planned[action.first : action.first + len(io_ranks)]
-            flats = self.parts.read(batch)
+            arrival = self.parts.read(batch)
         except FarflungError as error:
             self._report(job, e.SaveFailed(of_optimizer=True, error=error, stored=False))
             return
@@ -108,21 +104,24 @@ class Saver:
             for n, rank in enumerate(io_ranks[: len(batch)])
         }
         self._stored.update(names.values() if self._ranks.leads else ())
-        self._jobs.submit(job, partial(self._upload_part, job, names.get(self._ranks.rank), flats))
+        self._jobs.submit(job, partial(self._upload_part, job, names.get(self._ranks.rank), arrival))
 
-    def _upload_part(self, job: int, key: str | None, flats: list[Tensor]) -> None:
-        sizes = len(self._planned), sum(map(bundles.nbytes, self._described.as_held()))
+    def _upload_part(self, job: int, key: str | None, arrival: Callable[[], list[Tensor]]) -> None:
+        flats, sizes = arrival(), (len(self._planned), self._held_bytes)
         event: e.SaveEvent = e.PartsSaved((), *sizes)
         if not all(flat.isfinite().all() for flat in flats if flat.is_floating_point() and flat.itemsize > 1):
             event = e.SaveFailed(of_optimizer=True, error=None)
         elif key and self._ledger:
             try:
-                event = e.PartsSaved((self._ledger.put(key, bundles.encode_part(flats)),), *sizes)
+                payload = bundles.encode_part(flats, split=True)
+                event = e.PartsSaved((self._ledger.put(key, payload),), *sizes)
+                self._cache.keep_part(payload)
             except FarflungError as error:
                 event = e.SaveFailed(of_optimizer=True, error=error)
         self._ranks.report(m.Report(job, event, self._ranks.size))
 
     def save_optimizer(self, job: int, action: a.SaveOptimizer) -> None:
+        self._jobs.submit(job, partial(self._cache.keep_only_parts, action.refs))
         if self._ranks.leads:
             parts = tuple(Part(ref=ref, pieces=pieces) for ref, pieces in zip(action.refs, self._planned, strict=True))
             bundle = self._described.bundle.model_copy(update={"parts": parts})

@@ -19,7 +19,7 @@ class DeadZone(Compiled):
 
     def __init__(self, bits: int, step: float, threshold: float, feedback: float) -> None:
         super().__init__(bits)
-        self._step, self._shrink, self.feedback = step, threshold - 0.5, feedback
+        self.step, self.shrink, self.feedback = step, threshold - 0.5, feedback
 
     def _scales(self, rows: Tensor, scratch: Tensor) -> Tensor:
         magnitudes = torch.abs(rows, out=scratch)
@@ -29,7 +29,7 @@ class DeadZone(Compiled):
         unit = torch.where(usable, largest, 1.0).view(torch.int32).bitwise_and_(0x7F800000).view(torch.float32) / 1024
         units = magnitudes.div_(unit).masked_fill_(~usable, 1.0).to(torch.int32)
         scales = units.square().sum(dim=1, keepdim=True).float() / units.sum(dim=1, keepdim=True).float()
-        scales.mul_(unit).mul_(self._step)
+        scales.mul_(unit).mul_(self.step)
         if self._top > 1:
             torch.maximum(scales, largest * 0.15625, out=scales)  # so that the largest value is about in reach
         scales.view(torch.int32).add_(0x200000).bitwise_and_(-0x400000)  # two scales an octave cost 3 bits a block

@@ -129,6 +129,14 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class Snapshot:
+    """Store the fragment's newest version whole, unless that has been done."""
+
+    fragment: int
+    reason: str
+
+
+@dataclass(frozen=True)
 class RecordAction:
     admin_action: AdminAction
 
@@ -137,4 +145,4 @@ class RecordAction:
         return self.admin_action.reason
 
 
-Action = Announce | Fetch | Merge | RollBack | Repair | RecordAction
+Action = Announce | Fetch | Merge | RollBack | Repair | Snapshot | RecordAction

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from farflung.protocol.coordinator.account import Account, add_work
 from farflung.protocol.coordinator.cadence import Cadence
 from farflung.protocol.coordinator.candidates import Candidates, Verdict
-from farflung.protocol.coordinator.events import Action, Announce, Merge, RecordAction, Repair, RollBack
+from farflung.protocol.coordinator.events import Action, Announce, Merge, RecordAction, RollBack
 from farflung.protocol.coordinator.grace import Grace, interval_s
 from farflung.protocol.coordinator.interval import most_rounds
 from farflung.protocol.coordinator.membership import Membership
+from farflung.protocol.coordinator.snapshots import ExtraSnapshots
 from farflung.protocol.liveness import patience_s
 from farflung.protocol.outer_rates import Circumstances
 from farflung.protocol.staleness import MAX_AGE
@@ -68,7 +69,7 @@ class Round:
             for name, (incarnation, notice) in shared.membership.notices[self.index].items()
             if notice.base < head.version
         }
-        self._repaired: dict[str, tuple[int, int]] = {}
+        self._snapshots = ExtraSnapshots()
         """For each learner that is stuck, its incarnation and version when the fragment was repaired for it."""
         self._call = 0
         self._ending: tuple[int, float] | None = None
@@ -119,7 +120,7 @@ class Round:
         if control.end is None or self.index not in control.sealed:
             yield from self.candidates.fetches(now)
             self.candidates.give_up_on_slow_fetches(now, control.settings.learner_timeout_s)
-        yield from self._repair()
+        yield from self._snapshots.decide(self.head, self._shared.membership, self._shared.control)
         if control.end:
             yield from self._last_round(now, control.end.position)
             return
@@ -192,19 +193,6 @@ class Round:
             elif not any(entry.ref.key.endswith(f".{notice.nonce}") for entry in self.head.merged):
                 self._late.add(name)
                 self._shared.late[name] += 1
-
-    def _repair(self) -> Iterator[Action]:
-        """Once for each place at which a learner is stuck, since it may be a learner that can read nothing at all."""
-        members = self._shared.membership.members
-        stuck = {
-            name: (members[name].heartbeat.incarnation, version)
-            for name in self._shared.membership.live
-            for fragment, version in members[name].heartbeat.stuck
-            if fragment == self.index
-        }
-        if fresh := sorted(name for name in stuck if self._repaired.get(name) != stuck[name]):
-            yield Repair(self.index, f"{fresh[0]} cannot read version {self.head.version}")
-        self._repaired = stuck
 
     def _deserted(self) -> bool:
         """Whether the last learner is leaving, with work that nobody is left to make up a quorum for."""

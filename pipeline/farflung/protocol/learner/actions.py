@@ -26,6 +26,8 @@ class Capture:
     error: Handle
     """For what quantisation misses."""
     reason: str
+    final: bool = True
+    """False if the payload is to be evened out, and coded anew."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +92,7 @@ class SaveParts:
 
     serial: int
     first: int
-    narrow_above: float
-    """The size in bytes over which moving averages lose precision."""
+    precision: str
     reason: str = "the optimizer's save goes up a few parts a step"
 
 
@@ -132,6 +133,8 @@ class Download:
     into: Handle
     """For the update, or the whole version."""
     reason: str
+    snapshot_of: float = 0
+    """A whole version is not read from a snapshot older than both this and the newest: `SnapshotOld` follows."""
 
 
 @dataclass(frozen=True)

@@ -212,6 +212,14 @@ class Loaded:
 
 
 @dataclass(frozen=True)
+class SnapshotOld:
+    """Nothing was downloaded, since a new snapshot would spare many updates."""
+
+    fragment: int
+    newest: int
+
+
+@dataclass(frozen=True)
 class NothingNew:
     fragment: int
 
@@ -278,7 +286,7 @@ Request = CatchUp | Join | AwaitData | Leave | Close
 """Each of these holds the script's thread until it has been met."""
 
 UploadEvent = Encoded | Uploaded | UploadFailed
-DownloadEvent = Fetched | Loaded | NothingNew | DownloadFailed | Applied
+DownloadEvent = Fetched | Loaded | SnapshotOld | NothingNew | DownloadFailed | Applied
 SaveEvent = StateSaved | PartsSaved | OptimizerSaved | SaveFailed
 DataEvent = LoaderOpened | DrawWanted | Delivered | IteratorDropped | LeasesDue | LeasesRead
 Event = (

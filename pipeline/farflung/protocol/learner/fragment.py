@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from farflung.protocol.learner.actions import Emit, Prepare
 from farflung.protocol.learner.events import Handle
+from farflung.protocol.learner.patience import SnapshotPatience
 from farflung.protocol.learner.published import PublishedCopy
 from farflung.protocol.learner.states import ContributionState, move
 from farflung.protocol.staleness import MAX_AGE
@@ -66,9 +67,9 @@ class Carry:
 
 
 class FragmentState:
-    def __init__(self, start: Commit, emit: Emit, new_handle: Callable[[], Handle]) -> None:
+    def __init__(self, start: Commit, emit: Emit, new_handle: Callable[[], Handle], patience: SnapshotPatience) -> None:
         self.index = start.fragment
-        self.published = PublishedCopy(start, emit, new_handle)
+        self.published = PublishedCopy(start, emit, new_handle, patience)
         self.adopted = start
         """The version that the model last took. It is never newer than the published copy."""
         self.steps_at = self.tokens_at = 0

@@ -100,6 +100,9 @@ class Heartbeats:
             ),
             faults=self._problems.faults(now),
             stuck=tuple((one.index, one.published.commit.version) for one in fragments if one.published.refusals),
+            snapshots_wanted={
+                one.index: one.published.snapshot_wanted for one in fragments if one.published.snapshot_wanted
+            },
             standstill=Standstill(
                 fragment=stalest.index,
                 version=stalest.adopted.version,

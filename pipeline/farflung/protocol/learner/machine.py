@@ -8,6 +8,7 @@ from farflung.protocol.learner.heartbeats import Heartbeats
 from farflung.protocol.learner.isotropy import Isotropy
 from farflung.protocol.learner.leases import Leases
 from farflung.protocol.learner.lifecycle import Lifecycle
+from farflung.protocol.learner.patience import SnapshotPatience
 from farflung.protocol.learner.polling import Polling
 from farflung.protocol.learner.problems import Problems
 from farflung.protocol.learner.progress import Progress
@@ -49,7 +50,9 @@ class LearnerProtocol:
     ) -> None:
         self._actions: list[Action] = []
         emit = self._actions.append
-        self.replica = replica = ReplicaState(name, control, starts, new_handle, emit, isotropy or Isotropy())
+        self._patience = SnapshotPatience(parameters / len(starts), now)
+        replica = ReplicaState(name, control, starts, new_handle, emit, isotropy or Isotropy(), self._patience)
+        self.replica = replica
         self.problems = problems = Problems(emit)
         self.progress = progress = Progress(replica, incarnation)
         self.leases = leases = Leases(replica, progress, incarnation, emit)
@@ -151,7 +154,7 @@ class LearnerProtocol:
         for message in messages:
             match message:
                 case SynchronizerHeartbeat():
-                    self._synchronizer_heard_at = now
+                    self._synchronizer_heard_at = self._patience.synchronizer_heard_at = now
                     self.problems.back("a synchronizer")
                     self.lifecycle.stranded |= replica.name in message.stranded and self._heartbeats.state == "leaving"
                     self.attention |= self.lifecycle.stage is Stage.DRAINING

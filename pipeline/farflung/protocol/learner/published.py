@@ -1,9 +1,11 @@
 """A learner's copy of one fragment's published weights, and how it is kept at the newest version."""
 
+import math
 from collections.abc import Callable
 
 from farflung.protocol.learner import events as e
 from farflung.protocol.learner.actions import Apply, Download, Emit
+from farflung.protocol.learner.patience import SnapshotPatience
 from farflung.protocol.learner.states import CopyState, move
 from farflung.schema.records import Commit
 
@@ -12,8 +14,12 @@ LONGEST_RETRY_S = 16.0
 
 
 class PublishedCopy:
-    def __init__(self, start: Commit, emit: Emit, new_handle: Callable[[], e.Handle]) -> None:
-        self._emit, self._new_handle = emit, new_handle
+    def __init__(
+        self, start: Commit, emit: Emit, new_handle: Callable[[], e.Handle], patience: SnapshotPatience | None = None
+    ) -> None:
+        self._emit, self._new_handle, self._patience = emit, new_handle, patience
+        self.snapshot_wanted = 0
+        """The version of which we have asked for a snapshot, until the copy is first loaded."""
         self.state = CopyState.ABSENT
         self.commit = start
         """The version in `values`. It never falls."""
@@ -79,6 +85,12 @@ class PublishedCopy:
                     self.refusals += 1
                     self._retry_at = now + min(LONGEST_RETRY_S, RETRY_S * 2 ** min(self.refusals, 8))
                 return None  # the next message or poll starts it again
+            case e.SnapshotOld(_, version):
+                assert self._patience is not None
+                self._patience.asked(now)
+                self.state, self._retry_at = move(self.state, "failed"), now + RETRY_S / 2
+                self.snapshot_wanted, self._asking = self.snapshot_wanted or version, self._answered
+                return None
             case e.Fetched():
                 self.state, self._fetched, newest = move(self.state, "fetched"), event, event.newest
                 self._apply()
@@ -86,6 +98,9 @@ class PublishedCopy:
                 self.state, self.commit = move(self.state, "loaded"), commit
                 self.values, self._incoming = self._incoming, None
                 verdict, newest, self.drift = passed or commit, commit.version, None
+                if self._patience:
+                    self._patience.answered(now)
+                self._patience, self.snapshot_wanted = None, 0
             case e.NothingNew():
                 self.state = move(self.state, "nothing new")
                 if self._wanted == self._target:
@@ -117,7 +132,8 @@ class PublishedCopy:
         return commit
 
     def _download(self, now: float) -> None:
-        if self.state not in (CopyState.ABSENT, CopyState.CURRENT) or (self.refusals and now < self._retry_at):
+        resting = (self.refusals or self.snapshot_wanted) and now < self._retry_at
+        if self.state not in (CopyState.ABSENT, CopyState.CURRENT) or resting:
             return
         ask = self._answer is None and self._asked > self._answered
         if ask or self._wanted > self.commit.version:
@@ -126,7 +142,9 @@ class PublishedCopy:
             self._asking = self._asked if ask else self._asking
             reason = "the store may hold a newer version" if ask else f"version {self._wanted} exists"
             self._incoming = into = self._new_handle()
-            self._emit(Download(self.commit.fragment, have, self._target, ask, self._next_record(), into, reason))
+            snapshot_of = (self.snapshot_wanted or math.inf) if self._patience and self._patience.lasts(now) else 0
+            wanted = (self.commit.fragment, have, self._target, ask, self._next_record())
+            self._emit(Download(*wanted, into, reason, snapshot_of))
 
     def _next_record(self) -> Commit | None:
         """Only one that follows from the version that we hold. Its update's hash is checked as any other's."""

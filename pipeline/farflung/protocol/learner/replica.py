@@ -19,6 +19,7 @@ from farflung.protocol.learner.actions import (
 from farflung.protocol.learner.examples import Examples
 from farflung.protocol.learner.fragment import Carry, Contribution, FragmentState
 from farflung.protocol.learner.isotropy import Isotropy, fine_codec
+from farflung.protocol.learner.patience import SnapshotPatience
 from farflung.protocol.learner.published import PublishedCopy
 from farflung.protocol.learner.stagnation import Stagnation
 from farflung.protocol.learner.states import ContributionState, CopyState, move
@@ -53,11 +54,12 @@ class ReplicaState:
         new_handle: Callable[[], e.Handle],
         emit: Emit,
         isotropy: Isotropy,
+        patience: SnapshotPatience,
     ) -> None:
         self.name, self._emit, self._new_handle = name, emit, new_handle
         self.control = control
         """Its position never falls."""
-        self.fragments = [FragmentState(start, emit, new_handle) for start in starts]
+        self.fragments = [FragmentState(start, emit, new_handle, patience) for start in starts]
         self.steps = self.tokens = 0
         """The learner's counts when the script last handed it the model."""
         self.diverged = ""
@@ -161,9 +163,10 @@ class ReplicaState:
         fragment.in_flight[self._serial] = contribution
         contribution.payload, contribution.error = self._new_handle(), self._new_handle()
         contribution.isotropic = not last and self.isotropy.pays(settings, steps, tokens)
-        codec = fine_codec(settings) if self._evens_out(fragment, contribution) else settings.upload_codec
-        given = (published.values, fragment.feedback, codec, contribution.buffer)
-        self._emit(Capture(fragment.index, self._serial, *given, contribution.payload, contribution.error, reason))
+        final = not self._evens_out(fragment, contribution)
+        codec = settings.upload_codec if final else fine_codec(settings)
+        given = (published.values, fragment.feedback, codec, contribution.buffer, contribution.payload)
+        self._emit(Capture(fragment.index, self._serial, *given, contribution.error, reason, final))
         return True
 
     def _evens_out(self, fragment: FragmentState, contribution: Contribution) -> bool:

@@ -79,11 +79,8 @@ class Saves:
         elif not self._optimizer and self._replica.steps >= self.due_step:
             self._save_regularly(now)
         if self._optimizer:
-            narrows = self._replica.control.settings.save_precision == "bf16"
-            self._optimizer.uploading = True
-            self._emit(
-                SaveParts(self._optimizer.serial, len(self._optimizer.refs), SMALL_BYTES if narrows else math.inf)
-            )
+            precision, self._optimizer.uploading = self._replica.control.settings.save_precision, True
+            self._emit(SaveParts(self._optimizer.serial, len(self._optimizer.refs), precision))
 
     def _save_regularly(self, now: float) -> None:
         if now < self._saved_at + MIN_GAP_S:

@@ -72,8 +72,8 @@ class MemoryTransport:
     def device_for(self, models: torch.device) -> torch.device:
         return models
 
-    def all_to_all(self, outgoing: Tensor, sizes_out: list[int], sizes_in: list[int]) -> Tensor:
-        return torch.cat([parts[self.rank] for parts in self.exchange(outgoing.split(sizes_out))])
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor, sizes_in: list[int], sizes_out: list[int]) -> None:
+        incoming.copy_(torch.cat([parts[self.rank] for parts in self.exchange(outgoing.split(sizes_out))]))
 
     def close(self, together: bool) -> None:
         if not self.closed:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -36,15 +38,27 @@ def whole_shape(tensor: Tensor) -> torch.Size:
     return shape
 
 
+def local_of(tensor: Tensor, real: bool) -> Tensor:
+    found: Any = getattr(tensor, "_local_tensor", tensor)  # `to_local` takes ten times as long
+    local: Tensor = found._tensor if type(found).__name__ in _FLOAT8_ALL_GATHER else found
+    return torch.view_as_real(local.detach()) if real and local.is_complex() else local
+
+
+def locals_of(tensors: list[Tensor]) -> list[Tensor]:
+    """With each complex number as two. For the usual kinds, the loops run in C."""
+    found = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    wrapped = any(kind.__name__ in _FLOAT8_ALL_GATHER for kind in set(map(type, found)))
+    if wrapped or any(dtype.is_complex for dtype in set(map(attrgetter("dtype"), found))):
+        return [local_of(tensor, real=True) for tensor in tensors]
+    return found
+
+
 class LocalShard:
     """Addressed in its own row-major order, which is its region packed. `real` counts a complex number as two."""
 
     def __init__(self, tensor: Tensor, real: bool = False) -> None:
         self._tensor, self._real = tensor, real
-        local: Any = getattr(tensor, "_local_tensor", tensor)  # `to_local` takes ten times as long
-        self.local: Tensor = (local._tensor if type(local).__name__ in _FLOAT8_ALL_GATHER else local).detach()
-        if real and self.local.is_complex():
-            self.local = torch.view_as_real(self.local)
+        self.local = local_of(tensor, real).detach()
 
     @cached_property
     def region(self) -> Region:

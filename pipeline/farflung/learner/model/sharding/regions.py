@@ -92,12 +92,13 @@ class Runs:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def put(self, flat: Tensor, packed: Tensor, origin: int = 0) -> None:
+        """A copy to a GPU only queues. One from a GPU has arrived when this returns."""
         if len(self.starts) > _FEW_RUNS:
-            flat[self._index(flat, origin)] = packed.to(flat)
+            flat[self._index(flat, origin)] = packed.to(flat, non_blocking=flat.is_cuda)
             return
         at = 0
         for start, stop in self._slices:
-            flat[start - origin : stop - origin].copy_(packed[at : at + stop - start])
+            flat[start - origin : stop - origin].copy_(packed[at : at + stop - start], non_blocking=flat.is_cuda)
             at += stop - start
 
 

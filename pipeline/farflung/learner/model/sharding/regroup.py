@@ -1,8 +1,7 @@
 """Moving values at full precision between the ranks that hold them in the model and those that work on them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from farflung.learner.model.sharding.local_shard import LocalShard
 from farflung.learner.model.sharding.regions import Region, Runs
 from farflung.learner.ranks.group import RankGroup
-from farflung.numerics.memory import zeros
 from farflung.schema.layout import Piece
 
 _ALIGNMENT = 16
@@ -19,70 +17,77 @@ Holders = dict[Region, list[int]]
 """The ranks that hold each part of a tensor. Those in one list hold replicas."""
 
 
-@dataclass(frozen=True)
-class Item:
-    """One tensor, with the runs of it that some ranks work on. No element is in two ranks' runs."""
-
-    holders: Holders
-    workers: dict[int, Runs]
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class _Move:
-    item: int
+class _Move(NamedTuple):
     peer: int
     runs: Runs
     gathers: bool
     """Whether it is needed from holder to worker too. A worker reads its own replica, or else the first."""
 
 
-_Message = tuple[_Move, Callable[..., Tensor | None]]
+class Item:
+    """One tensor, with the runs of it that some ranks work on, as rank `me` sees it. No element has two workers."""
+
+    def __init__(self, holders: Holders, workers: dict[int, Runs], dtype: torch.dtype, me: int) -> None:
+        self.holders, self.workers, self.dtype = holders, workers, dtype
+        self.own: list[tuple[Runs, Runs]] = []
+        """Runs of our shard that we work on, and where they lie in our packed values."""
+        self.held: list[_Move] = []
+        """Runs of our shard that others work on."""
+        self.worked: list[_Move] = []
+        """Runs of our packed values that others hold."""
+        shard_numel = 0
+        for region, replicas in holders.items():
+            shard_numel = region.runs.numel if me in replicas else shard_numel
+            for worker in workers if me in replicas else workers.keys() & {me}:
+                self._plan(me, replicas, worker, *region.runs.overlap(workers[worker]))
+        alone = len(self.own) == 1 and not self.held and not self.worked
+        self.is_our_whole_shard = alone and self.own[0][0].numel == shard_numel
+
+    def _plan(self, me: int, replicas: list[int], worker: int, held: Runs, worked: Runs) -> None:
+        if not held.numel:
+            return
+        source = worker if worker in replicas else replicas[0]
+        if me != worker:
+            self.held.append(_Move(worker, held, gathers=me == source))
+            return
+        if me in replicas:
+            self.own.append((held, worked))
+        self.worked += [_Move(holder, worked, gathers=holder == source) for holder in replicas if holder != me]
+
+
+_Moves = Sequence[tuple[int, _Move]]
+"""Each with the number of its item, in the order of the peers."""
+
+
+def _by_peer(moves: Iterable[tuple[int, _Move]]) -> _Moves:
+    return sorted(moves, key=lambda numbered: numbered[1].peer)
 
 
 class Regroup:
-    """Every rank builds it from the same items, and calls its methods at the same time.
+    """Every rank builds it from the same numbered items, and calls its methods at the same time.
 
     They take this rank's local shard of each item and its packed runs, which are asked for only where they exist.
     """
 
-    def __init__(self, ranks: RankGroup, items: Sequence[Item]) -> None:
-        self._ranks, self._dtypes, me = ranks, [item.dtype for item in items], ranks.rank
-        self._own: list[tuple[int, Runs, Runs]] = []
-        self._held: list[_Move] = []
-        """Runs of our shards that others work on."""
-        self._worked: list[_Move] = []
-        """Runs of our packed values that others hold."""
-        for number, item in enumerate(items):
-            for region, holders in item.holders.items():
-                for worker, runs in item.workers.items():
-                    if me in holders or me == worker:
-                        self._plan(number, holders, worker, *region.runs.overlap(runs))
-        for moves in (self._held, self._worked):
-            moves.sort(key=lambda move: move.peer)
-        needs = ranks.all_gather([any(move.gathers for move in self._held), bool(self._held)])
+    def __init__(self, ranks: RankGroup, items: Mapping[int, Item]) -> None:
+        self._ranks, self._dtypes = ranks, {number: item.dtype for number, item in items.items()}
+        self._own = [(number, *runs) for number, item in items.items() for runs in item.own]
+        self._held = _by_peer((number, move) for number, item in items.items() for move in item.held)
+        self._worked = _by_peer((number, move) for number, item in items.items() for move in item.worked)
+        self.room = sum(self._sizes(self._held)) + sum(self._sizes(self._worked))
+        """The bytes that an exchange sends and receives, at most."""
+        needs = ranks.all_gather([any(move.gathers for _, move in self._held), bool(self._held)])
         self._gathers, self._scatters = (any(column) for column in zip(*needs, strict=True))
-
-    def _plan(self, item: int, holders: list[int], worker: int, held: Runs, worked: Runs) -> None:
-        if not held.numel:
-            return
-        me = self._ranks.rank
-        source = worker if worker in holders else holders[0]
-        for holder in holders:
-            if me == holder == worker:
-                self._own.append((item, held, worked))
-            elif me == holder:
-                self._held.append(_Move(item, worker, held, gathers=holder == source))
-            elif me == worker:
-                self._worked.append(_Move(item, holder, worked, gathers=holder == source))
 
     def gather(self, shard: Callable[[int], LocalShard], packed: Callable[[int], Tensor]) -> None:
         for number, held, worked in self._own:
             worked.put(packed(number), shard(number).take(held))
         if self._gathers:
             self._exchange(
-                [(m, partial(shard(m.item).take, m.runs)) for m in self._held if m.gathers],
-                [(m, partial(m.runs.put, packed(m.item))) for m in self._worked if m.gathers],
+                [(number, move) for number, move in self._held if move.gathers],
+                lambda number, runs: shard(number).take(runs),
+                [(number, move) for number, move in self._worked if move.gathers],
+                lambda number, runs, values: runs.put(packed(number), values),
             )
 
     def scatter(
@@ -95,35 +100,41 @@ class Regroup:
             shard(number).put(held, worked.take(packed(number)), keep(number))
         if self._scatters:
             self._exchange(
-                [(m, partial(m.runs.take, packed(m.item))) for m in self._worked],
-                [(m, partial(shard(m.item).put, m.runs, keep=keep(m.item))) for m in self._held],
+                self._worked,
+                lambda number, runs: runs.take(packed(number)),
+                self._held,
+                lambda number, runs, values: shard(number).put(runs, values, keep(number)),
             )
 
-    def _exchange(self, sends: Sequence[_Message], receives: Sequence[_Message]) -> None:
+    def _exchange(
+        self,
+        sends: _Moves,
+        take: Callable[[int, Runs], Tensor],
+        receives: _Moves,
+        put: Callable[[int, Runs, Tensor], None],
+    ) -> None:
         sizes_out, sizes_in = self._sizes(sends), self._sizes(receives)
-        device = self._ranks.transport.device_for(self._ranks.device)
-        outgoing = torch.empty(sum(sizes_out), dtype=torch.uint8, device=device)
-        for take, place in self._places(sends, outgoing):
-            place.copy_(take())  # type: ignore[arg-type]
-        for put, place in self._places(receives, self._ranks.transport.all_to_all(outgoing, sizes_out, sizes_in)):
-            put(place)
+        outgoing, incoming = self._ranks.all_to_all_room(sum(sizes_out), sum(sizes_in))
+        for number, runs, place in self._places(sends, outgoing):
+            place.copy_(take(number, runs), non_blocking=place.is_cuda)
+        self._ranks.transport.all_to_all(incoming, outgoing, sizes_in, sizes_out)
+        for number, runs, place in self._places(receives, incoming):
+            put(number, runs, place)
 
-    def _room(self, move: _Move) -> int:
-        return -(-move.runs.numel * self._dtypes[move.item].itemsize // _ALIGNMENT) * _ALIGNMENT
+    def _room(self, number: int, move: _Move) -> int:
+        return -(-move.runs.numel * self._dtypes[number].itemsize // _ALIGNMENT) * _ALIGNMENT
 
-    def _sizes(self, messages: Sequence[_Message]) -> list[int]:
+    def _sizes(self, moves: _Moves) -> list[int]:
         sizes = [0] * self._ranks.size
-        for move, _ in messages:
-            sizes[move.peer] += self._room(move)
+        for number, move in moves:
+            sizes[move.peer] += self._room(number, move)
         return sizes
 
-    def _places(
-        self, messages: Sequence[_Message], data: Tensor
-    ) -> Iterator[tuple[Callable[..., Tensor | None], Tensor]]:
+    def _places(self, moves: _Moves, data: Tensor) -> Iterator[tuple[int, Runs, Tensor]]:
         at = 0
-        for move, copy in messages:
-            room = data[at : at + self._room(move)]
-            yield copy, room.view(self._dtypes[move.item])[: move.runs.numel]
+        for number, move in moves:
+            room = data[at : at + self._room(number, move)]
+            yield number, move.runs, room.view(self._dtypes[number])[: move.runs.numel]
             at += len(room)
 
 
@@ -135,7 +146,10 @@ def _stretches(
 ) -> tuple[Regroup, list[Piece], int]:
     """Also all the ranks' pieces in a row, and where ours begin."""
     listed = [(rank, piece) for rank in sorted(wanted) for piece in wanted[rank]]
-    items = [Item(holders(p.tensor), {rank: Runs.span(p.start, p.stop)}, dtype(p.tensor)) for rank, p in listed]
+    items = {
+        number: Item(holders(piece.tensor), {rank: Runs.span(piece.start, piece.stop)}, dtype(piece.tensor), ranks.rank)
+        for number, (rank, piece) in enumerate(listed)
+    }
     return Regroup(ranks, items), [piece for _, piece in listed], sum(rank < ranks.rank for rank, _ in listed)
 
 
@@ -145,12 +159,11 @@ def read_stretches(
     holders: Callable[[int], Holders],
     dtype: Callable[[int], torch.dtype],
     shard: Callable[[int], LocalShard],
-) -> list[Tensor]:
-    """Each rank gets the pieces that it wants, in host memory. The callables take a tensor's number."""
+    flats: Sequence[Tensor],
+) -> None:
+    """Each rank gets the pieces that it wants, in its `flats`. The callables take a tensor's number."""
     regroup, pieces, first = _stretches(ranks, wanted, holders, dtype)
-    flats = [zeros(piece.numel, dtype(piece.tensor)) for piece in wanted.get(ranks.rank, ())]
     regroup.gather(lambda item: shard(pieces[item].tensor), lambda item: flats[item - first])
-    return flats
 
 
 def write_stretches(
