@@ -9,7 +9,7 @@ from farflung.ledger.weights import read_weights
 from farflung.numerics import deltas, merge
 from farflung.numerics.outer import OuterState
 from farflung.numerics.outer_optimizers import OUTER_OPTIMIZERS
-from farflung.numerics.values import FragmentShape, FragmentValues
+from farflung.numerics.values import FragmentShape, FragmentValues, named_dtype
 from farflung.schema import keys
 from farflung.schema.layout import plan_layout
 from farflung.schema.records import Bundle, Commit, Genesis, Merged, Part, Shaped
@@ -36,7 +36,8 @@ class History:
     def __init__(self, root, **settings):
         self.ledger = ledger = Ledger.create(open_store(root), Settings(keep_versions=2, keep_saves=1, **settings))
         values = FragmentValues(torch.zeros(SHAPE.numel), [torch.tensor([0])])
-        self.state = OuterState.at_rest(SHAPE, values, OUTER_OPTIMIZERS[ledger.manifest.settings.outer_optimizer])
+        optimizer = OUTER_OPTIMIZERS[ledger.manifest.settings.outer_optimizer]
+        self.state = OuterState.at_rest(SHAPE, values, optimizer, named_dtype(ledger.manifest.outer_dtype))
         self.weights = [torch.zeros(10, 10)]
         self._random = torch.Generator().manual_seed(0)
         nonce, tensors = ledger.runtime.nonce(), (Shaped(shape=(5, 10), dtype="bfloat16"),)

@@ -85,7 +85,7 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize(("name", "vectors"), [("sign", 0), ("smoothed", 2)])
 def test_one_file_and_one_line_reach_the_plan_the_step_the_snapshots_and_the_replay(found, name, vectors):
     assert found[name] == {
-        "extra bytes": 4 * (vectors - 1),
+        "extra bytes": 2 * (vectors - 1),
         "steps": [0.25],
         "vectors in use": [True] * vectors,
         "snapshot": 3,

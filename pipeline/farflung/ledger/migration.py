@@ -30,6 +30,7 @@ FORMAT_1_SETTINGS = {
 }
 """The settings that format 1 lacks, where their defaults would change its behaviour."""
 
+_OLD_DEFAULTS = {"merge": "rda", "keep_versions": 30, "save_precision": "bf16"}
 _NEW_DEFAULTS_IN_FORMAT_2 = (*FORMAT_1_SETTINGS, "upload_codec", "download_codec", "snapshot_every", "save_every")
 
 
@@ -140,10 +141,7 @@ class Migration:
 def _manifest(body: Body) -> Body:
     settings = Settings.model_validate(FORMAT_1_SETTINGS | body["settings"])
     chosen = set(settings.differences(Settings())) - {"earlier_rounds"}
-    if settings.merge == "rda":  # the default of both formats
-        chosen.discard("merge")
-    if settings.save_precision == "bf16":  # that of format 2
-        chosen.discard("save_precision")
+    chosen -= {key for key, value in _OLD_DEFAULTS.items() if getattr(settings, key) == value}
     if body.get("format", 1) == 1:
         chosen -= set(_NEW_DEFAULTS_IN_FORMAT_2)
     if not settings.auto_sync_every and not settings.warm_up_rounds:  # which came with a number for H

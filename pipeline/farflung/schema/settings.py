@@ -92,7 +92,7 @@ class Settings(Frozen):
     when_cut_off: Literal["train", "wait"] = _setting(
         "train", "train or wait", "What a learner does once it has been cut off so long that more work may be lost."
     )
-    keep_versions: int = _whole(30, 0, 10**9, "Past versions of a fragment whose payloads are kept, at least.")
+    keep_versions: int = _whole(24, 0, 10**9, "Past versions of a fragment whose payloads are kept, at least.")
     snapshot_every: int = _whole(48, 1, 10**6, "Versions between two snapshots of a fragment.")
     save_every: int = _whole(128, 0, 10**9, "Intervals between a learner's optimizer saves. 0 turns all saves off.")
     save_precision: Literal["compact", "bf16", "exact"] = _setting(

@@ -100,6 +100,10 @@ def _machines(job: Job, found: Plan) -> list[tuple[str, str]]:
     rows = [("memory of a learner", f"{size(found.learner_memory_bytes)} on the host, beyond the script's own")]
     if job.ranks > 1:
         rows.append(("of a node, and a rank", f"{size(found.node_memory_bytes)} and {size(found.rank_memory_bytes)}"))
+    rows.append(
+        ("disk of a node", f"{size(found.node_disk_bytes)}, with which a restart downloads only what it missed")
+    )
+    rows.append(("coding, on a GPU", f"{size(found.coding_device_bytes)}; without that to spare, the CPU does it"))
     if found.isotropic_operations:
         work = f"{found.isotropic_operations:,} operations a parameter and round"
         share = "" if found.isotropic_share is None else f", or {found.isotropic_share:.2%} of training's"

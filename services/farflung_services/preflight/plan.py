@@ -10,6 +10,7 @@ from farflung.schema.errors import UsageError
 from farflung.schema.layout import default_fragments
 from farflung.schema.settings import Settings
 from farflung_services.preflight import transfers
+from farflung_services.preflight.bucket import bucket_bytes, save_bytes
 from farflung_services.preflight.budget import Budget, Traffic, make_budget
 from farflung_services.preflight.isotropy import largest_matrix
 from farflung_services.preflight.job import DAY_S, Job
@@ -21,9 +22,11 @@ ROUND_TRIPS = 4
 """In a recommended interval. Two would just fit the overlap, but the steps taken during one are worth less."""
 NEARLY = 1.5
 """More fragments mean more requests, so the fewest that come this near to the shortest interval are enough."""
-ADAM_BYTES = {"exact": 8, "bf16": 4}
 RANK_BASE_BYTES = 45e6
 """Clients, threads and their buffers."""
+UPDATES_ON_DISK = 16
+DEVICE_BYTES = 5.6
+"""The mirror of a published value, and room for its feedback."""
 LEAST_SPARE = 0.1
 """The share of a link that a join or a save gets, however much the rounds want."""
 
@@ -57,7 +60,7 @@ class Plan:
     first_upload_s: float
     """For the first learner to supply the initial weights, and as long again for the others to fetch them."""
     join_s: float
-    """At worst: the weights, the updates since their snapshot, and the learner's own saved optimizer."""
+    """Without its disk: a new snapshot's weights, one update, and the learner's own saved optimizer."""
     join_bytes: int
     join_usd: float
     save_s: float
@@ -68,6 +71,10 @@ class Plan:
     rank_memory_bytes: int
     """The most that one rank holds, which is at a join if there are several."""
     node_memory_bytes: int
+    node_disk_bytes: int
+    """What spares a restart most of its download."""
+    coding_device_bytes: int
+    """Of each GPU, if it can spare them."""
     isotropic_device_bytes: int
     """What the isotropic merge takes of each GPU, at times."""
     isotropic_operations: int
@@ -79,6 +86,8 @@ class Plan:
     one_synchronizer_memory_bytes: int
     """With the fragments that it inherits when another fails."""
     synchronizer_cores: float
+    learner_cores: float
+    """Of all its ranks, if they code on the CPU."""
     bucket_bytes: int
     bytes_up_per_day: int
     """Contributions of all learners."""
@@ -141,20 +150,11 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         link = min(job.nodes * transfers.bytes_per_s(job.link_mbps), transfers.bytes_per_s(job.site_mbps))
         return max(LEAST_SPARE, 1 - fragments * size / interval_s / link)
 
-    save = ADAM_BYTES[settings.save_precision] * job.parameters if settings.save_every else 0
+    save, in_bucket = save_bytes(rounds), bucket_bytes(rounds, interval_s)
     saving_s = transfers.all_at_once_s(job, save / job.ranks, job.ranks) if save else 0.0
     weights_s = transfers.all_at_once_s(job, 4 * rounds.values, fragments)
     updates_s = transfers.all_at_once_s(job, down, fragments) + job.parameters * CODE_S / job.ranks
-    join_bytes = 4 * job.parameters + settings.snapshot_every * down * fragments + save
-    kept = settings.keep_versions + settings.snapshot_every
-    a_round = job.learners * up + down
-    bucket_bytes = job.learners * save + fragments * (
-        kept * a_round + (kept // settings.snapshot_every + 1) * rounds.state_bytes
-    )
-    if settings.checkpoint_every_tokens is not None:  # each pins a snapshot, and on average half the rounds to the next
-        bucket_bytes += (
-            settings.keep_checkpoints * fragments * (rounds.state_bytes + settings.snapshot_every / 2 * a_round)
-        )
+    join_bytes = 4 * job.parameters + down * fragments + save
     intervals = job.learners * DAY_S / interval_s
     sent, received = intervals * up * fragments, intervals * down * fragments
     saved = intervals * save / max(1, settings.save_every)
@@ -179,7 +179,7 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         contribution_bytes=round(up),
         update_bytes=round(down),
         first_upload_s=weights_s,
-        join_s=(weights_s + settings.snapshot_every * updates_s + saving_s) / spare(down),
+        join_s=rounds.snapshots_s + (weights_s + updates_s + saving_s) / spare(down),
         join_bytes=round(join_bytes),
         join_usd=join_bytes * job.egress_usd_per_gb / 1e9,
         save_s=saving_s / spare(up),
@@ -191,6 +191,8 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         learner_memory_bytes=_learner_memory(rounds, sync_every, in_flight, job.ranks),
         rank_memory_bytes=_learner_memory(rounds, sync_every, in_flight, 1),
         node_memory_bytes=_learner_memory(rounds, sync_every, in_flight, math.ceil(job.ranks / job.nodes)),
+        node_disk_bytes=round((4 * job.parameters + UPDATES_ON_DISK * down * fragments + 2 * save) / job.nodes),
+        coding_device_bytes=round(DEVICE_BYTES * job.parameters / job.ranks + (5 * rounds.values if isotropy else 0)),
         isotropic_device_bytes=largest_matrix(job).device_bytes if isotropy else 0,
         isotropic_operations=round(isotropy.operations / job.parameters) if isotropy else 0,
         isotropic_share=isotropy.share_of_training(tokens * sync_every) if isotropy and tokens else None,
@@ -199,13 +201,14 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
             rounds, in_flight, math.ceil(fragments / max(1, job.synchronizers - 1))
         ),
         synchronizer_cores=rounds.synchronizer_cpu_s / interval_s,
-        bucket_bytes=round(bucket_bytes),
+        learner_cores=fragments * rounds.learner_cpu_s / interval_s,
+        bucket_bytes=round(in_bucket),
         bytes_up_per_day=round(sent),
         bytes_saved_per_day=round(saved),
         bytes_down_per_day=round(received),
         egress_usd_per_day=(received * job.egress_usd_per_gb + (sent + saved) * job.upload_usd_per_gb) / 1e9,
         upload_usd_per_day=(sent + saved) * job.upload_usd_per_gb / 1e9,
-        run=make_budget(rounds, sync_every, useful, Traffic(2 * weights_s, join_bytes, save, bucket_bytes)),
+        run=make_budget(rounds, sync_every, useful, Traffic(2 * weights_s, join_bytes, save, in_bucket)),
     )
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from farflung.protocol.learner.isotropy import Isotropy
 from farflung.protocol.learner.replica import TRANSFERS
-from farflung.schema.choices import CODEC_CHOICES, OUTER_OPTIMIZER_CHOICES
+from farflung.schema.choices import CODEC_CHOICES, OUTER_OPTIMIZER_CHOICES, outer_dtype
 from farflung.schema.settings import Settings
 from farflung_services.preflight import transfers
 from farflung_services.preflight.isotropy import device_s, planned_isotropy
@@ -45,11 +45,17 @@ class Rounds:
     @property
     def state_bytes(self) -> float:
         """A fragment's parameters, residual and outer optimizer's vectors: in a synchronizer, and in a snapshot."""
-        return 4 * (2 + OUTER_OPTIMIZER_CHOICES[self.settings.outer_optimizer].state_vectors) * self.values
+        vectors = 1 + OUTER_OPTIMIZER_CHOICES[self.settings.outer_optimizer].state_vectors
+        return (4 + vectors * {"float32": 4, "bfloat16": 2}[outer_dtype(self.settings.download_codec)]) * self.values
 
     @property
     def code_s(self) -> float:
         return self.values * (CODE_S / self.job.ranks + CARRY_S * (self.job.ranks > 1))
+
+    @property
+    def learner_cpu_s(self) -> float:
+        """For one fragment's round, of all its ranks together."""
+        return self.values * (CODE_S * (3 if self.isotropy else 2) + 2 * CARRY_S * (self.job.ranks > 1))
 
     @cached_property
     def isotropy(self) -> Isotropy | None:
@@ -109,6 +115,11 @@ class Rounds:
         """In each interval, of all of them together."""
         each = self.job.learners * (CHECK_S + SUM_S) + PUBLISH_S + SNAPSHOT_S / self.settings.snapshot_every
         return self.job.parameters * each
+
+    @property
+    def snapshots_s(self) -> float:
+        """To store the first snapshot that a joiner asks for. The rest go up beside its download."""
+        return self.values * SNAPSHOT_S + transfers.synchronizer_transfer_s(self.job, self.state_bytes)
 
     @property
     def synchronizer_busy_s(self) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from farflung.protocol.coordinator import events as e
 from farflung.protocol.coordinator.account import Account
@@ -13,6 +13,15 @@ from farflung.protocol.work import data_share, tally, work_done
 from farflung.schema.control import AdminAction, ControlState
 from farflung.schema.messages import Forecast, Heartbeat, RoundView
 from farflung.schema.records import Tally
+
+
+def _fragment_of(event: e.Event) -> int | None:
+    match event:
+        case e.ContributionChecked(fragment):
+            return fragment
+        case e.CommitWritten(commit) | e.CommitSeen(commit):
+            return commit.fragment
+    return None
 
 
 class Coordinator:
@@ -26,7 +35,9 @@ class Coordinator:
         self._rounds: dict[int, Round] = {}
         self._asked_at: dict[tuple[str, str, int], float] = {}
         self._waited: dict[int, tuple[int, float]] = {}
-        """Each fragment's version, and how long it has stood while it should have moved. It outlasts a reload."""
+        """Each fragment's version, and `_expected_s` when that came. It outlasts a reload."""
+        self._expected_s = 0.0
+        """A clock that runs while the fragments should be moving."""
         self._tuner = IntervalTuner()
         self._now = now
 
@@ -67,7 +78,9 @@ class Coordinator:
         return dict(shared.late)
 
     def views(self, now: float) -> list[RoundView]:
-        return [self._rounds[index].view(now, self._waited[index][1]) for index in sorted(self._rounds)]
+        return [
+            self._rounds[index].view(now, self._expected_s - self._waited[index][1]) for index in sorted(self._rounds)
+        ]
 
     def restarted(self, now: float) -> dict[str, int]:
         return self._shared.membership.restarted(now)
@@ -75,14 +88,17 @@ class Coordinator:
     def stranded(self) -> set[str]:
         return {name for round_ in self._rounds.values() for name in round_.stranded()}
 
-    def advance(self, events: Iterable[e.Event], now: float) -> list[e.Action]:
+    def advance(self, events: Sequence[e.Event], now: float) -> list[e.Action]:
+        """News of single fragments leaves the other rounds to the next tick. A large model has hundreds."""
+        concerned = {_fragment_of(event) for event in events}
         for event in events:
             self._take(event, now)
         shared = self._shared
         shared.membership.refresh(now, shared.control, self._recorded_learners())
-        self._count_waiting(now)
+        rounds = self._rounds.keys() if not events or None in concerned else self._rounds.keys() & concerned
+        self._count_waiting(rounds, now)
         actions = list(self._run_wide())
-        for index in sorted(self._rounds):
+        for index in sorted(rounds):
             actions.extend(self._rounds[index].decide(now))
         self._asked_at = {what: at for what, at in self._asked_at.items() if now < at + REPEAT_S}
         return [
@@ -95,14 +111,15 @@ class Coordinator:
         first = self._shared.account.heads.get(0)
         return set(first.work.learners) if first else set()
 
-    def _count_waiting(self, now: float) -> None:
+    def _count_waiting(self, fragments: Iterable[int], now: float) -> None:
         control = self._shared.control
         expected = control.end is not None or (control.started and bool(self._shared.membership.weighted))
-        passed_s, self._now = (now - self._now) * expected, now
-        for index, round_ in self._rounds.items():
-            version, waited_s = self._waited.get(index, (-1, 0.0))
-            goes_on = version == round_.head.version and index not in control.sealed
-            self._waited[index] = (round_.head.version, waited_s + passed_s if goes_on else 0.0)
+        self._expected_s += (now - self._now) * expected
+        self._now = now
+        for index in fragments:
+            version = self._rounds[index].head.version
+            if self._waited.get(index, (-1, 0.0))[0] != version or index in control.sealed:
+                self._waited[index] = (version, self._expected_s)
 
     def _take(self, event: e.Event, now: float) -> None:
         shared = self._shared
