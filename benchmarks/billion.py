@@ -103,7 +103,7 @@ def _start(run: Site, name: str, layers: int, report: str, **variables: str) -> 
     command = (sys.executable, "-m", "benchmarks.billion", "--layers", layers, "--report", path)
     run.processes.start(name, *command, FARFLUNG_LEARNER=name, **variables)
     run.wait(path.exists, f"{name} to join")
-    print(name, "has joined", run.processes.report(report), file=sys.stderr, flush=True)
+    print(name, "has joined", file=sys.stderr, flush=True)
 
 
 def _anonymous_bytes(pid: int) -> int:
@@ -170,8 +170,8 @@ def measure(run: Site, layers: int) -> dict[str, tuple[float | None, float]]:
         ),
         "the same without them, GB": (None, (most_anonymous[0] - imports) / 1e9),
         "the first join, up and down, s": (2 * plan.first_upload_s, a["join_s"]),
-        "the second join, s": (plan.join_s, b["join_s"]),
-        "its download, GB": (None, b["join_bytes"] / 1e9),
+        "the second join, s": (plan.first_upload_s, b["join_s"]),
+        "its download, GB": (4 * parameters / 1e9, b["join_bytes"] / 1e9),
         "a rejoin with its disk, s": (None, again["join_s"]),
         "that one's download, GB": (None, again["join_bytes"] / 1e9),
         "export, s": (None, time.time() - began),

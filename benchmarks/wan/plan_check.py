@@ -90,7 +90,7 @@ def compare(site: Site, places: Sequence[Region], width: int, plan: Plan) -> Non
     figures = {
         "interval, s": (plan.interval_s, median(b.time - a.time for chain in chains for a, b in pairwise(chain))),
         "call to the slowest answer, s": (plan.answer_s, median(commit.round_s for commit in full)),
-        "round trip, s": (plan.round_trip_s, far.flight_steps * far.mean_step_s),
+        "answer to adoption, s": (plan.round_trip_s - plan.stages_s["call"], far.flight_steps * far.mean_step_s),
         "contribution, MB": (plan.contribution_bytes / 1e6, fmean(m.ref.size for c in full for m in c.merged) / 1e6),
         "update, MB": (plan.update_bytes / 1e6, fmean(commit.update.size for commit in full) / 1e6),
         "joining at the start, s": (plan.first_upload_s, report["join_s"]),

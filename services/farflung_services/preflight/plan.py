@@ -14,7 +14,7 @@ from farflung_services.preflight.bucket import bucket_bytes, save_bytes
 from farflung_services.preflight.budget import Budget, Traffic, make_budget
 from farflung_services.preflight.isotropy import largest_matrix
 from farflung_services.preflight.job import DAY_S, Job
-from farflung_services.preflight.rounds import CODE_S, Rounds
+from farflung_services.preflight.rounds import CODE_S, IDLE_CORES, WHOLE_S, Rounds
 
 MAX_FRAGMENTS = 64
 """Or four times the default for the model's size, if that is more."""
@@ -22,7 +22,7 @@ ROUND_TRIPS = 4
 """In a recommended interval. Two would just fit the overlap, but the steps taken during one are worth less."""
 NEARLY = 1.5
 """More fragments mean more requests, so the fewest that come this near to the shortest interval are enough."""
-RANK_BASE_BYTES = 45e6
+BASE_BYTES = 75e6
 """Clients, threads and their buffers."""
 UPDATES_ON_DISK = 16
 DEVICE_BYTES = 5.6
@@ -122,13 +122,13 @@ def _learner_memory(rounds: Rounds, interval: int, in_flight: int, ranks: int) -
     else:
         whole = 0
     joining = min(transferred, ranks) * 4 * values if job.ranks > 1 else 0
-    return round(ranks * (RANK_BASE_BYTES + share) + whole + max(payloads, joining))
+    return round(ranks * (BASE_BYTES + share) + whole + max(payloads, joining))
 
 
 def _synchronizer_memory(rounds: Rounds, in_flight: int, fragments: int) -> int:
     """Beside the outer state, the sum and the held contributions of each open round."""
     open_round = 4 * rounds.values + min(rounds.job.learners * rounds.up_bytes, 4 * rounds.values)
-    return round(fragments * rounds.state_bytes + min(in_flight, fragments) * open_round)
+    return round(BASE_BYTES / 2 + fragments * rounds.state_bytes + min(in_flight, fragments) * open_round)
 
 
 def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Plan:
@@ -152,7 +152,7 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
 
     save, in_bucket = save_bytes(rounds), bucket_bytes(rounds, interval_s)
     saving_s = transfers.all_at_once_s(job, save / job.ranks, job.ranks) if save else 0.0
-    weights_s = transfers.all_at_once_s(job, 4 * rounds.values, fragments)
+    weights_s = transfers.all_at_once_s(job, 4 * rounds.values, fragments) + job.parameters * WHOLE_S / job.ranks
     updates_s = transfers.all_at_once_s(job, down, fragments) + job.parameters * CODE_S / job.ranks
     join_bytes = 4 * job.parameters + down * fragments + save
     intervals = job.learners * DAY_S / interval_s
@@ -200,7 +200,7 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         one_synchronizer_memory_bytes=_synchronizer_memory(
             rounds, in_flight, math.ceil(fragments / max(1, job.synchronizers - 1))
         ),
-        synchronizer_cores=rounds.synchronizer_cpu_s / interval_s,
+        synchronizer_cores=rounds.synchronizer_cpu_s / interval_s + IDLE_CORES * job.synchronizers,
         learner_cores=fragments * rounds.learner_cpu_s / interval_s,
         bucket_bytes=round(in_bucket),
         bytes_up_per_day=round(sent),

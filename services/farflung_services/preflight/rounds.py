@@ -13,11 +13,15 @@ from farflung_services.preflight.isotropy import device_s, planned_isotropy
 from farflung_services.preflight.job import Job
 
 # CPU seconds for each value, rounded from benchmarks.sizes, benchmarks.crowd and benchmarks.kernels.
-CODE_S = 7e-9
+CODE_S = 10e-9
 """A rank copies and encodes its share, or applies and adopts it."""
 CARRY_S = 2e-9
 """An I/O rank joins the ranks' parts into a payload, or deals one out, the way between the ranks included."""
-CHECK_S, SUM_S, PUBLISH_S, SNAPSHOT_S = 6e-9, 1e-9, 8e-9, 45e-9
+CHECK_S, SUM_S, PUBLISH_S, SNAPSHOT_S = 6e-9, 1e-9, 10e-9, 30e-9
+WHOLE_S = 18e-9
+"""An I/O rank reads or writes a whole version, hashes it, and puts it on its disk."""
+IDLE_CORES = 0.05
+"""Of a synchronizer, for its heartbeats and its looks at the store."""
 SERIAL_SHARE = 0.15
 """Of a round's arithmetic, what more cores do not shorten."""
 MAX_LOAD = 0.5
@@ -75,8 +79,8 @@ class Rounds:
     def stages_s(self) -> dict[str, float]:
         """In order. A message takes half a round trip to arrive, and waits as long behind the previous request."""
         job, rtt_s = self.job, self.job.rtt_ms / 1000
-        return {
-            "call": rtt_s + job.step_s / 2,
+        stages = {
+            "call": rtt_s + job.step_s * (1 + (job.ranks > 1)),  # several ranks agree to meet a step ahead
             "encode": self.code_s,
             "even out": self.even_out_s,
             "upload": transfers.transfer_s(job, self.up_bytes) + rtt_s,
@@ -87,8 +91,12 @@ class Rounds:
             + transfers.synchronizer_transfer_s(job, self.down_bytes)
             + transfers.STORE_S,
             "download": rtt_s + transfers.transfer_s(job, self.down_bytes),
-            "adopt": self.code_s + job.step_s / 2,
+            "adopt": self.code_s,
         }
+        # An answer leaves at the end of a step, and the result is adopted at the end of a later one.
+        flight_s = sum(stages.values()) - stages["call"]
+        stages["adopt"] += (math.ceil(flight_s / job.step_s) + (job.ranks > 1)) * job.step_s - flight_s
+        return stages
 
     @property
     def answer_s(self) -> float:
@@ -140,7 +148,7 @@ class Rounds:
         """The shortest interval that holds so many round trips and overloads nothing, in steps, and what sets it."""
         step_s = self.job.step_s
         return max(
-            (round_trips * math.ceil(self.round_trip_s / step_s), "the round trip"),
+            (round_trips * math.ceil(round(self.round_trip_s / step_s, 6)), "the round trip"),
             (math.ceil(self.link_busy_s / MAX_LOAD / step_s), "the link"),
             (math.ceil(self.even_out_busy_s / step_s), "evening out"),
             (math.ceil(self.synchronizer_busy_s / MAX_LOAD / step_s), "the synchronizer"),
