@@ -13,12 +13,15 @@ WORKERS ?= 2
 GPU_PYTHON ?=
 # For `make gpu-packages`: the version of that Python.
 GPU_PYTHON_VERSION ?= 3.12
+# For `make stacks`: Python 3.12 or later.
+STACK_PYTHON ?= python3.12
 
 # Whether to look for a CPU build of PyTorch, since pip's build for Linux brings several GB of CUDA libraries.
 CPU_ONLY := $(if $(TORCH),,$(shell [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && echo yes))
 
 VENV := .venv
 BIN := $(VENV)/bin
+STACKS := $(VENV)/stacks
 TOOLS := $(CURDIR)/.tools
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
@@ -28,7 +31,7 @@ DEPLOY_TOOLS := mc:minio-client weed:seaweedfs docker-compose:docker-compose hel
 	prometheus:prometheus
 AWS_PROVIDER := terraform-provider-aws=6
 
-.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot image oldest clean
+.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot torchtitan stacks image oldest clean
 
 help:
 	@echo "make demo     train a small model on this machine"
@@ -39,6 +42,8 @@ help:
 	@echo "make servers  install minio and redis-server into .tools, unless they are on PATH"
 	@echo "make tools    also install what the deployment tests need: about 2 GB"
 	@echo "make skypilot install SkyPilot into .venv/skypilot, so that the tests can use its parsers"
+	@echo "make torchtitan  install torchtitan into .venv/stacks, so that the tests can train with it"
+	@echo "make stacks   also install and test torchtitan 0.4, Axolotl and LLaMA-Factory: about 20 GB"
 	@echo "make oldest   run the quick tests with the oldest release of each dependency that is allowed"
 	@echo "make image    follow the Dockerfile's install steps into .venv/image, without a container engine"
 	@echo "make peers    build .peers, in which the benchmarks run beside torchft, GradientMail and Flower"
@@ -93,6 +98,26 @@ skypilot: $(VENV)/.created
 	$(BIN)/python -m venv $(VENV)/skypilot
 	$(VENV)/skypilot/bin/python -m pip install --disable-pip-version-check --quiet skypilot==0.14.1
 
+# Its pins clash with those of the test tools. This environment lies over .venv, and shares its PyTorch.
+torchtitan: $(VENV)/.dev
+	$(BIN)/python -m venv --without-pip $(STACKS)/torchtitan
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(STACKS)/torchtitan/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(STACKS)/torchtitan/bin/python -m pip install --disable-pip-version-check --quiet --no-warn-conflicts torchtitan==0.3.0
+
+# Each as its users install it, with a CUDA build of PyTorch.
+stacks: torchtitan $(STACKS)/torchtitan-0.4/.done $(STACKS)/axolotl/.done $(STACKS)/llamafactory/.done
+	$(BIN)/python -m pytest tests/integrations/auto/test_stacks.py $(ARGS)
+
+$(STACKS)/torchtitan-0.4/.done: PACKAGES = torchtitan==0.4.0 torch==2.16.0
+$(STACKS)/axolotl/.done: PACKAGES = axolotl==0.21.0
+$(STACKS)/llamafactory/.done: PACKAGES = llamafactory==0.9.5 torch==2.9.1 torchaudio==2.9.1
+$(STACKS)/%/.done: | $(VENV)/.dev
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(STACK_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable . $(PACKAGES)
+	@touch $@
+
 oldest:
 	infra/test-oldest.sh $(CURDIR)/$(VENV)/oldest $(ARGS)
 
@@ -103,17 +128,21 @@ peers:
 	.peers/bin/python -m pip install --quiet --editable . psutil \
 		torchft==0.2.0 opentelemetry-sdk==1.39.1 'gradientmail[s3,zstd]==0.0.2' flwr==1.42.0
 
+# The wheels are unpacked where they are used, since they are less than half as large to carry.
 gpu: $(if $(GPU_PYTHON),,$(VENV)/.dev)
-	PYTHONPATH="$(CURDIR)/pipeline:$(CURDIR)/services$(if $(GPU_PYTHON),:$(CURDIR)/.gpu-packages)$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+	@python='$(or $(GPU_PYTHON),$(BIN)/python)'; packages=$$(mktemp -d); trap 'rm -rf "$$packages"' EXIT; \
+	for wheel in $(if $(GPU_PYTHON),$(wildcard .gpu-packages/*.whl)); do \
+		"$$python" -m zipfile --extract "$$wheel" "$$packages" || exit; \
+	done; \
+	PYTHONPATH="$(CURDIR)/pipeline:$(CURDIR)/services:$$packages$${PYTHONPATH:+:$$PYTHONPATH}" "$$python" -m benchmarks.gpu $(ARGS)
 
 # Installing into .venv also compiles the kernels, which then travel with the checkout.
 gpu-packages: $(VENV)/.runtime
 	rm -rf .gpu-packages
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
 		| grep -Ev '^(torch|numpy)\b' \
-		| $(INSTALL) --target .gpu-packages --python-version $(GPU_PYTHON_VERSION) --only-binary :all: --no-compile \
-			--requirement /dev/stdin hypothesis psutil pytest pytest-timeout
+		| $(BIN)/python -m pip download --disable-pip-version-check --quiet --dest .gpu-packages --only-binary :all: \
+			--python-version $(GPU_PYTHON_VERSION) --requirement /dev/stdin hypothesis pytest pytest-timeout
 
 clean:
 	rm -rf .peers .gpu-packages $(VENV) "$(TOOLS)"

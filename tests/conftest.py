@@ -26,6 +26,7 @@ SLOW = (
     # They start many processes, or make many requests.
     "tests/admin/test_specification.py",
     "tests/cli/test_bad_input.py",
+    "tests/integrations/auto/",
     "tests/integrations/test_whole_run.py",
     "tests/learner/signals/",
     "tests/trackers/",
@@ -85,6 +86,8 @@ def pytest_configure() -> None:
     os.environ.update(_ENVIRONMENT)
     if not os.path.exists("/dev/nvidiactl"):
         os.environ["TRITON_INTERPRET"] = "1"
+    if sys.modules.get("triton", True) is None:  # a worker has run support/startup
+        del sys.modules["triton"]
     gc.set_threshold(50_000)
 
 

@@ -14,6 +14,7 @@ from benchmarks.harness import Processes, Site, local_site, processes
 
 Figures = dict[str, float | str]
 
+GPU_TESTS = ("tests/numerics/test_device_kernels.py", "tests/learner/model/test_cuda.py")
 REPORTING_S = 15.0
 """What the large model's learner leaves itself to drain the stream, count its memory and exit."""
 STARTING_S = 50.0
@@ -38,7 +39,7 @@ class Parts:
         run.processes.start("sync", sys.executable, "-m", "farflung_services.cli", "sync", **self._threads)
 
     def tests(self, seconds: float) -> Figures:
-        files = sorted(ROOT.glob("tests/**/test_cuda*.py"))
+        files = [ROOT / name for name in GPU_TESTS if self.device == "cuda" or "cuda" in name]
         with processes({}) as children:
             command = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--embedded-bus")
             pytest = children.start("pytest", *command, *files)
@@ -50,7 +51,7 @@ class Parts:
 
     def speed(self, seconds: float) -> Figures:
         scale, deadline = SCALES[self.scale], time.time() + seconds
-        with local_site(sync_every=scale.sync_every, save_every=0) as run:
+        with local_site(sync_every=scale.sync_every) as run:
             self._start_synchronizer(run)
             enough = run.processes.folder / "enough"
             child = self._start(run.processes, "speed", "large", until=deadline - REPORTING_S, enough=str(enough))
@@ -93,7 +94,7 @@ class Parts:
         shape, names = scale.ladder[baseline["rung"]], [f"l{number}" for number in range(LEARNERS)]
         tokens_a_step = scale.rows * shape.context
         tokens = LEARNERS * baseline["steps"] * tokens_a_step
-        with local_site(total_tokens=tokens, start_learners=LEARNERS, save_every=0) as run:
+        with local_site(total_tokens=tokens, start_learners=LEARNERS) as run:
             self._start_synchronizer(run)
             learners = [
                 self._start(run.processes, "learner", name, rung=baseline["rung"], seed=seed)

@@ -38,6 +38,8 @@ def speed(scale: Scale, device: str, until: float, enough: str) -> Report:
     shape, join = scale.large, farflung.join
     gigabytes = torch.cuda.get_device_properties(0).total_memory / 1e9 if device == "cuda" else 0
     rows = max(1, min(16, int((gigabytes - 12) / 3)))  # 8 GB of weights and state, and about 2 GB for each row
+    backend = "nccl" if device == "cuda" else "gloo"  # one card holds one rank
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
     training = Training(shape, device, torch.bfloat16)
 
     def step() -> torch.Tensor:
@@ -64,6 +66,7 @@ def speed(scale: Scale, device: str, until: float, enough: str) -> Report:
         "host_bytes": _host_peak_bytes() - host_before,
     }
     run.abandon()
+    torch.distributed.destroy_process_group()
     return report
 
 

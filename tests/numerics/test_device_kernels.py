@@ -62,7 +62,9 @@ def test_what_is_not_finite_on_a_device_is_not_finite_when_it_arrives(device_ker
 def test_every_kernel_compiles_for_a100_and_h100_without_fused_or_approximate_arithmetic(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, __file__], env=environment | {"WITH_TRITON": "1"}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("sm_80") == done.stdout.count("sm_90") == 11
 

@@ -1,1 +1,1 @@
-"""Callbacks for trainers. Each module needs its own optional extra."""
+"""Trainers, stacks and `farflung run`. A trainer's module needs that trainer installed."""

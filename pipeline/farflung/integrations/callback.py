@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from farflung.integrations.findings import say_findings
 from farflung.integrations.schedulers import Paced, can_pace
 from farflung.integrations.shared_data import Length, SharedData
 from farflung.integrations.tokens import TokenCounter, count_tokens
@@ -113,8 +114,19 @@ class TrainerCallbackBase:
         except BaseException:
             self._undo.close()
             raise
+        self._joined = model, optimizers
         self._tokens, self._present, self._data, self._paced, self._steps_before = 0, True, None, [], steps_before
         return self.run
+
+    def _say_findings(self) -> None:
+        tokens = (
+            "those of each batch that are not padding" if self._count_tokens is count_tokens else "by count_tokens="
+        )
+        steps = "steps" if self._length.steps == math.inf else f"{self._length.steps:,.0f} steps"
+        schedule = f"the trainer's {steps} are the whole run's, and its schedule follows the run"
+        if self._data is None:
+            schedule = f"each learner takes the trainer's {steps} itself"
+        say_findings(*self._joined, tokens, self._data.how if self._data else "the trainer's own", schedule)
 
     def _steps_done(self) -> float:
         assert self.run is not None

@@ -93,6 +93,7 @@ class FarflungCallback(TrainerCallbackBase, Callback):
         self._ends_epoch, self._validates_every = False, trainer.val_check_batch or math.inf
         self._undo.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
         self._share(trainer, run)
+        self._say_findings()
         self._next_epoch = trainer.current_epoch
         if self._goes_on():
             self._show_step(trainer, int(min(self._steps_done(), self._length.steps - 1)))

@@ -29,9 +29,15 @@ class Paced:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
+        self._origin = self._last = self._note(self.place)
+
+    @property
+    def place(self) -> int:
+        """By its own count."""
+        scheduler = self.scheduler
         first = (getattr(scheduler, "_schedulers", None) or [scheduler])[0]  # ChainedScheduler has no count of its own
         step = getattr(scheduler, "last_epoch", getattr(first, "last_epoch", getattr(first, "last_batch_iteration", 0)))
-        self._origin = self._last = self._note(max(0, step))
+        return max(0, int(step))
 
     def _note(self, step: int) -> _Place:
         if isinstance(self.scheduler, LambdaLR):

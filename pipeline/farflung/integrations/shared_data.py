@@ -50,13 +50,14 @@ class _ByPosition(Dataset[Any]):
 
     def __init__(self, stream: Any, workers: dict[str, Any]) -> None:
         self._stream, self._workers = stream, workers
-        self._examples, self._next = self._cycle(), 0
+        self._examples, self._next, self.passes = self._cycle(), 0, 0
 
     def __len__(self) -> int:
         return ENDLESS
 
     def _cycle(self) -> Iterator[Any]:
         for epoch in count():
+            self.passes = epoch
             if hasattr(self._stream, "set_epoch"):
                 self._stream.set_epoch(epoch)
             chunks = DataLoader(self._stream, _CHUNK, collate_fn=list, **self._workers)
@@ -109,8 +110,19 @@ class SharedData:
     Where there is no such loader to replace, the trainer keeps its data, and each of its steps draws a ticket.
     """
 
-    def __init__(self, run: Run, loader: Any, length: Length, seed: int | None, batch_size: int | None = None) -> None:
-        self._run, self._length, self._seed = run, length, seed
+    def __init__(
+        self,
+        run: Run,
+        loader: Any,
+        length: Length,
+        seed: int | None,
+        batch_size: int | None = None,
+        by_shards: bool = True,
+    ) -> None:
+        self._run, self._length, self._seed, self._by_shards = run, length, seed, by_shards
+        self.how = "each learner shuffles in its own way"
+        """For a person to read."""
+        self._positions: _ByPosition | None = None
         loader = getattr(loader, "base_dataloader", loader)  # Accelerate's wrappers
         dataset, batches = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
         if type(dataset).__name__ == "IterableDatasetShard":
@@ -143,7 +155,8 @@ class SharedData:
         self.replaces = False
         steps = self._length.steps_an_epoch
         steps = ENDLESS if steps == math.inf else int(steps)
-        return self._run.loader(range(steps), _known(self._length.steps / steps), shuffle=False)
+        epochs = _known(self._length.steps * self._run.data_ranks / steps)  # each rank draws a ticket
+        return self._run.loader(range(steps), epochs, shuffle=False)
 
     def _keywords(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self._own, name) for name in names}
@@ -153,6 +166,7 @@ class SharedData:
         return {"batch_size": self._batch_size, "drop_last": drop_last} | self._keywords("collate_fn", "pin_memory")
 
     def _share_examples(self, shuffle: bool) -> Loader:
+        self.how = f"its {len(self._dataset):,} examples are shared out among the learners"
         examples = self._length.in_units(len(self._dataset), self._batch_size * self._run.data_ranks)
         keywords = self._batching() | self._keywords(*_WORKERS, "persistent_workers")
         return self._run.loader(
@@ -161,6 +175,7 @@ class SharedData:
 
     def _share_samplers_batches(self, repeats: int) -> Loader:
         """A sampler that repeats its batches, as GRPO's does, needs all the repeats in one place."""
+        self.how = "its sampler's batches are shared out among the learners"
         groups = _Groups(self._batch_sampler, repeats * self._run.data_ranks)
         epochs = _known(self._length.in_units(len(groups), 1 / repeats) / len(groups))
         keywords = self._keywords(*_WORKERS, "persistent_workers", "pin_memory")
@@ -169,7 +184,7 @@ class SharedData:
 
     def _share_stream(self) -> Loader:
         """By shards if there are enough, so that no learner reads what it does not train. The first to join chooses."""
-        shards = getattr(self._dataset, "num_shards", 0) if hasattr(self._dataset, "shard") else 0
+        shards = getattr(self._dataset, "num_shards", 0) if hasattr(self._dataset, "shard") and self._by_shards else 0
         ways = [self._share_shards, self._share_positions]
         if shards < max(_FEWEST_SHARDS, 2 * self._run.data_ranks):
             ways.reverse()
@@ -181,21 +196,28 @@ class SharedData:
             return ways[1]()
 
     def _share_shards(self) -> Loader:
+        self.how = "the stream's shards are shared out among the learners"
         steps = None if self._length.steps == math.inf else int(self._length.steps)
         return self._run.loader(self._dataset, None, False, steps=steps, **self._batching() | self._keywords(*_WORKERS))
 
     def _share_positions(self) -> Loader:
         an_epoch = len(self._dataset) if hasattr(self._dataset, "__len__") else math.inf
         examples = self._length.in_units(an_epoch, self._batch_size * self._run.data_ranks)
-        positions = _ByPosition(self._dataset, self._keywords(*_WORKERS))
-        return self._run.loader(positions, _known(examples / ENDLESS), False, seed=0, **self._batching())
+        self.how = "every learner reads the whole stream, and trains on its own share"
+        self._positions = _ByPosition(self._dataset, self._keywords(*_WORKERS))
+        return self._run.loader(self._positions, _known(examples / ENDLESS), False, seed=0, **self._batching())
+
+    @property
+    def stream_passes(self) -> int:
+        """How often a stream that is shared by position has ended."""
+        return self._positions.passes if self._positions else 0
 
     def steps_done(self) -> float:
         """By all learners together, in steps of this trainer."""
         if self._loader.progress is not None and self._length.steps < math.inf:
             return self._loader.progress * self._length.steps
         if self._length.steps_an_epoch < math.inf and not isinstance(self._dataset, IterableDataset):
-            return self._run.epoch * self._length.steps_an_epoch
+            return self._run.epoch * self._length.steps_an_epoch / (1 if self.replaces else self._run.data_ranks)
         return self._loader.steps_done
 
     def await_step(self) -> bool:

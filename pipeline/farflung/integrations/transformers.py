@@ -55,6 +55,7 @@ class FarflungCallback(TrainerCallbackBase, TrainerCallback):
         self._paced = [(paced, partial(self._schedulers_step, run, args))] if paced else []
         self._share(run, loader, args, state)
         self._hook_into_trainer(model)
+        self._say_findings()
         if self._goes_on():
             self._shown_epoch = int(self._epoch())
             self._show(state, min(int(self._steps_done()), state.max_steps - 1))

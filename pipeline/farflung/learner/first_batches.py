@@ -3,7 +3,7 @@
 Their pseudo-gradients would show that only while they keep step. What the model is given shows it at any distance.
 """
 
-import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,15 +14,16 @@ from torch.utils._pytree import tree_leaves
 
 from farflung.ledger.channel import Channel
 from farflung.numerics.values import hash_tensors
-from farflung.protocol.same_data import SAME_DATA, with_same_data
-from farflung.schema.errors import FarflungError
+from farflung.protocol.learner import events as e
+from farflung.protocol.same_data import SAME_DATA
+from farflung.schema.errors import FarflungError, UsageError
+from farflung.schema.messages import About
 from farflung.transport.runtime import Runtime
-
-log = logging.getLogger(__name__)
 
 STEPS = 4
 VALUES = 4096
 LOOKS, LOOK_S = 4, 1.0
+ON_PURPOSE = "If that is meant, set FARFLUNG_SAME_DATA=allow"
 
 
 class FirstBatches:
@@ -76,17 +77,33 @@ def _is_compiled(module: nn.Module) -> bool:
 
 
 class SameDataCheck:
-    """Looks at the board a few times, in the background. Of two learners, the later finds the earlier there."""
+    """Looks at the board a few times, in the background, and tells the protocol. Of two learners, just one stops.
 
-    def __init__(self, runtime: Runtime, channel: Channel, name: str) -> None:
-        self._channel, self._name, self._looks = channel, name, LOOKS
+    That is the later, which finds the other there before it has said anything. Of two at once, it is the last by name.
+    """
+
+    def __init__(
+        self, runtime: Runtime, channel: Channel, name: str, about: About, tell: Callable[[e.Event], object]
+    ) -> None:
+        self._channel, self._name, self._about, self._tell, self._looks = channel, name, about, tell, 0
+        self._allowed = os.environ.get("FARFLUNG_SAME_DATA", "").strip().lower() == "allow"
         self.worker = runtime.spawn("same-data", self._look)
 
-    def _look(self) -> float:
+    def _rivals(self) -> list[str]:
         with suppress(FarflungError):  # the heartbeat reports that Redis is away
-            for group in with_same_data(beat for _, beat in self._channel.learners()) if self._looks else ():
-                if self._name in group:
-                    self._looks = 0
-                    log.warning("%s %s", " and ".join(group), SAME_DATA)
-        self._looks = max(0, self._looks - 1)
-        return LOOK_S if self._looks else 86_400.0
+            beats = (
+                beat for _, beat in self._channel.learners() if beat.learner != self._name and beat.state != "left"
+            )
+            return sorted(beat.learner for beat in beats if beat.about.first_batches == self._about.first_batches)
+        return []
+
+    def _look(self) -> float:
+        rivals = [] if self._allowed or self._looks > LOOKS else self._rivals()
+        if rivals and (not self._looks or rivals[0] < self._name):
+            error = UsageError(f"{self._name} stops, since it and {rivals[0]} {SAME_DATA}. {ON_PURPOSE}")
+            self._looks = LOOKS
+            self._tell(e.Failed("data", error, retried=False))
+        elif not self._looks:
+            self._tell(e.Described(self._about))
+        self._looks += 1
+        return LOOK_S if self._looks <= LOOKS else 86_400.0

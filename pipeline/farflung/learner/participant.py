@@ -105,9 +105,10 @@ class Participant:
         driver = self._driver
         if digest is not None:
             self._first_batches = None
-            driver.tell(e.Described(driver.about.model_copy(update={"first_batches": digest})))
         if digest:
-            self.cleanup.callback(SameDataCheck(self._ranks.runtime, driver.channel, self._name).worker.stop)
+            about = driver.about.model_copy(update={"first_batches": digest})
+            check = SameDataCheck(self._ranks.runtime, driver.channel, self._name, about, driver.tell)
+            self.cleanup.callback(check.worker.stop)
 
     def _earns_nothing(self) -> bool:
         limit = max(self._driver.settings().sync_every, SCALER_STEPS if self.scaled else FEWEST_EMPTY_STEPS)

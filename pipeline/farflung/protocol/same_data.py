@@ -7,7 +7,7 @@ from farflung.schema.messages import Heartbeat
 
 SAME_DATA = (
     "began with the very same batches, so all but one waste their compute; "
-    "take the data from run.loader, or seed it with run.data_seed"
+    "take the data from a DataLoader or run.loader, or let its order follow from run.data_seed or $FARFLUNG_LEARNER"
 )
 
 

@@ -3,7 +3,7 @@
 import shlex
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +22,9 @@ from farflung_services.cli.options import (
 from farflung_services.cli.output import note, say
 from farflung_services.cli.serve import ADMIN_PORT
 from farflung_services.cli.storage import how_it_ended
+
+if TYPE_CHECKING:
+    from farflung.ledger.ledger import Ledger
 
 UP_FOLDER = Path("farflung-run")
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="The dashboard's port; a free one if it is taken.")]
@@ -54,6 +57,28 @@ def demo(
         print(result.model_dump_json())
 
 
+def open_local_run(
+    store: str | None, redis: str | None, given: dict[str, Any], defaults: dict[str, Any] | None = None
+) -> tuple["Ledger", Path]:
+    """The run, and the folder for its logs. It is created if there is none, and only then do `defaults` count."""
+    from farflung.ledger.ledger import Ledger
+    from farflung.transport.store.interface import QUICK
+    from farflung.transport.urls import open_store, store_url
+    from farflung_services.local.stack import require_bus
+
+    settings, place = parse_settings(given), open_store(store_url(store) or UP_FOLDER, QUICK)
+    if redis:
+        require_bus(redis)
+    try:
+        ledger = Ledger(place)
+    except NotFoundError:
+        ledger = Ledger.create(place, parse_settings((defaults or {}) | given))
+    else:
+        as_created = {key: getattr(ledger.manifest.settings, key) for key in defaults or () if key not in given}
+        ledger = Ledger.create(place, settings.model_copy(update=as_created)) if given else ledger
+    return ledger, (UP_FOLDER if "://" in place.url else Path(place.url)).absolute() / "logs"
+
+
 def up(
     config: ConfigOption = None,
     assignments: SetOption = None,
@@ -63,26 +88,17 @@ def up(
     bus_port: Annotated[int, typer.Option(min=0, max=65535, help="The embedded bus's port; 0 picks one.")] = 0,
 ) -> None:
     """Run a bus, a synchronizer and the admin service for your own script, until Ctrl-C."""
-    from farflung.ledger.ledger import Ledger
     from farflung.transport.redaction import redact
-    from farflung.transport.store.interface import QUICK
-    from farflung.transport.urls import open_store, redis_url, store_url
-    from farflung_services.local.stack import local_stack, require_bus
+    from farflung.transport.urls import redis_url
+    from farflung_services.local.stack import local_stack
     from farflung_services.local.supervisor import FARFLUNG
 
-    values, redis = given_settings(config, assignments), redis_url(redis)
-    settings, place = parse_settings(values), open_store(store_url(store) or UP_FOLDER, QUICK)
-    if redis:
-        require_bus(redis)
-    try:
-        ledger = Ledger.create(place, settings) if values else Ledger(place)
-    except NotFoundError:
-        ledger = Ledger.create(place, settings)
-    logs = (UP_FOLDER if "://" in place.url else Path(place.url)).absolute() / "logs"
+    redis = redis_url(redis)
+    ledger, logs = open_local_run(store, redis, given_settings(config, assignments))
     with local_stack(ledger, redis, logs, port, bus_port, keep_token=True) as stack:
         stack.spawn("sync", *FARFLUNG, "sync", "--linger")
         say(f"# Dashboard: {stack.dashboard}")
-        say(f"export FARFLUNG_STORE={shlex.quote(place.url)}")
+        say(f"export FARFLUNG_STORE={shlex.quote(ledger.store.url)}")
         if stack.redis == redact(stack.redis):
             say(f"export FARFLUNG_REDIS={shlex.quote(stack.redis)}")
         else:

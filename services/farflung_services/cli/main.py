@@ -21,6 +21,7 @@ from farflung_services.cli import (
     past,
     plan,
     reports,
+    run,
     runs,
     serve,
     simulate,
@@ -51,6 +52,7 @@ def _farflung(
     """Train one PyTorch model across datacenters. Start with `farflung demo`."""
 
 
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(local.demo)
 app.command()(local.up)
 app.command()(fleet.launch)

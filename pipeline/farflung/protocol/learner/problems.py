@@ -4,7 +4,14 @@ from typing import Literal
 
 from farflung.protocol.learner.actions import Emit, Warn
 from farflung.protocol.learner.events import Duty
-from farflung.schema.errors import ConflictError, FarflungError, NewerFormatError, ReplacedError, UnavailableError
+from farflung.schema.errors import (
+    ConflictError,
+    FarflungError,
+    NewerFormatError,
+    ReplacedError,
+    UnavailableError,
+    UsageError,
+)
 from farflung.schema.messages import Fault
 
 Service = Literal["the store", "Redis", "a synchronizer"]
@@ -38,7 +45,9 @@ class Problems:
         return bool(self._outages) or any(duty in ("upload", "download", "listen", "poll") for duty, _ in self._faults)
 
     def failed(self, duty: Duty, error: Exception, now: float, fragment: int = 0, retried: bool = True) -> None:
-        if isinstance(error, ConflictError | NewerFormatError | ReplacedError):
+        if isinstance(error, ConflictError | NewerFormatError | ReplacedError) or (
+            isinstance(error, UsageError) and not retried
+        ):
             self.fatal = error
         elif not retried or not isinstance(error, FarflungError):
             self.fatal = FarflungError(f"the background exchange failed with {error!r}; restart this learner")

@@ -2,8 +2,11 @@
 
 import math
 import os
+import tempfile
 import time
+from pathlib import Path
 
+from farflung.integrations import auto
 from farflung.protocol.learner.lifecycle import PREEMPTED
 from farflung_services.launch import shell
 from farflung_services.launch.agent.context import STOPPED, JobContext
@@ -93,15 +96,17 @@ def train(context: JobContext) -> Report:
     report = _reason_not_to_start(context, monitor)
     if report:
         return report
-    script = Child("the script", command_of(context.spec), os.environ, context.say)
-    try:
-        while True:
-            report = _supervise(context, monitor, script) or _reason_not_to_start(context, monitor)
-            if report:
-                return report
-            script.start()
-    finally:
-        script.stop(LEAVE_S)
+    with tempfile.TemporaryDirectory(prefix="farflung-") as folder:
+        joins = Path(folder) / "report"
+        script = Child("the script", command_of(context.spec), auto.environment(os.environ, joins), context.say)
+        try:
+            while True:
+                report = _supervise(context, monitor, script, joins) or _reason_not_to_start(context, monitor)
+                if report:
+                    return report
+                script.start()
+        finally:
+            script.stop(LEAVE_S)
 
 
 def _reason_not_to_start(context: JobContext, monitor: RunMonitor) -> Report | None:
@@ -112,7 +117,7 @@ def _reason_not_to_start(context: JobContext, monitor: RunMonitor) -> Report | N
     return DISMISSED if monitor.dismissed() else None
 
 
-def _supervise(context: JobContext, monitor: RunMonitor, script: Child) -> Report | None:
+def _supervise(context: JobContext, monitor: RunMonitor, script: Child, joins: Path) -> Report | None:
     """One start, and the wait for the next. Returns a report if there is to be none."""
     attempt = Attempt(context, monitor, script)
     report = attempt.wait()
@@ -122,7 +127,8 @@ def _supervise(context: JobContext, monitor: RunMonitor, script: Child) -> Repor
     if monitor.stage() >= Stage.STOPPING:
         return FINISHED
     if script.status == 0 and not attempt.interruption:
-        return Report("finished", "the script has ended by itself")
+        has_joined = auto.has_reached(joins, auto.JOINED)
+        return Report("finished", "the script has ended by itself") if has_joined else Report("failed", auto.NOT_JOINED)
     how = attempt.interruption or script.ending
     # A preemption counts too, since torchrun sends SIGTERM to the other ranks when one has crashed. An outage does not.
     is_its_own_fault = monitor.wait_for_run()

@@ -1,0 +1,1 @@
+"""Training stacks under `farflung run`, unchanged."""

@@ -1,0 +1,27 @@
+"""Making an unchanged command a learner. `environment` gives every Python that it starts the hooks of `hooks`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+REPORT = "FARFLUNG_REPORT"
+"""Names a file, to which the ranks on this machine add a word as they begin to join, and another once they have."""
+JOINING, JOINED = "joining", "joined"
+TOKENS = "FARFLUNG_TOKENS_PER_STEP"
+OUTPUT_SUFFIX = "FARFLUNG_OUTPUT_SUFFIX"
+"""For a trainer's output folder, where several learners share one working directory."""
+
+NOT_JOINED = (
+    "the command has ended without joining the run. It must take an optimizer step, in a Python that has Farflung and "
+    "is given PYTHONPATH and the FARFLUNG_ variables: not with -I, -E or -S, and not across ssh or into a container. "
+    "A script that names farflung.join is left to call it"
+)
+
+
+def environment(base: Mapping[str, str], report: Path) -> dict[str, str]:
+    paths = [str(Path(__file__).with_name("startup")), *filter(None, [base.get("PYTHONPATH")])]
+    return {**base, "PYTHONPATH": os.pathsep.join(paths), REPORT: str(report)}
+
+
+def has_reached(report: Path, word: str) -> bool:
+    return report.exists() and word in report.read_text(encoding="ascii").split()

@@ -1,0 +1,45 @@
+"""`farflung run` around a command, and what came of it."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from cli.command import COMMAND, running
+from farflung.ledger.ledger import Ledger
+from farflung.ledger.weights import read_weights
+
+SCRIPTS = Path(__file__).with_name("scripts")
+PYTHON = sys.executable
+
+
+def run_here(*command, learners=2, code=0, **settings):
+    """Returns all that was printed."""
+    __tracebackhide__ = True
+    flags = [word for key, value in ({"sync_every": 4} | settings).items() for word in ("--set", f"{key}={value}")]
+    words = [*COMMAND, "run", "--learners", learners, "--port", 0, *flags, "--", *command]
+    done = subprocess.run([*map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == code, done.stdout[-6000:]
+    return done.stdout
+
+
+def one_learner(cluster, *command, name="a", flags=()):
+    place = ("--store", cluster.store, "--redis", cluster.redis, "--name", name)
+    return running(cluster.folder, name, "run", *place, *flags, "--", *command)
+
+
+def ledger_here():
+    return Ledger.open("farflung-run")
+
+
+def published():
+    return read_weights(ledger_here())
+
+
+def steps(output):
+    return [json.loads(line[5:]) for line in output.splitlines() if line.startswith("step {")]
+
+
+def seen(output):
+    return Counter(number for step in steps(output) for number in step["examples"])

@@ -1,0 +1,56 @@
+"""Training stacks, from their own packages and with their own commands."""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from benchmarks.stacks.inputs import prepare
+from benchmarks.stacks.recipes import ENVIRONMENT, STACKS, Titan, Trl
+from safetensors.torch import load_file
+
+from cli.command import answer_here
+from farflung_services.status.history import history
+from integrations.auto.commands import PYTHON, SCRIPTS, ledger_here, run_here, seen
+from support.cluster import assert_same
+from support.tools import ROOT
+
+STEPS = 16
+CASES = {
+    "torchtitan-fsdp2": Titan("torchtitan", ranks=2),
+    "torchtitan-tensor-parallel": Titan("torchtitan", ranks=2, tensor_parallel=2),
+    "torchtitan-0.4-fsdp2": Titan("torchtitan-0.4", ranks=2),
+    "torchtitan-0.4-tensor-parallel": Titan("torchtitan-0.4", ranks=2, tensor_parallel=2),
+    **{f"trl-{method}": Trl(method=method) for method in ("sft", "dpo", "grpo")},
+    **{name: STACKS[name] for name in ("axolotl", "llamafactory")},
+}
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("stack", CASES.values(), ids=CASES)
+def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs_weights(stack, monkeypatch):
+    if not Path(stack.program("python")).exists():
+        in_ci = os.environ.get("CI") and stack.environment == "torchtitan"
+        (pytest.fail if in_ci else pytest.skip)(f"`make stacks` installs {stack.environment}")
+    for name, value in (ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT)])}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("WITH_TRITON", "1")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    prepare(Path(), 200)
+    output = run_here(*stack.train(STEPS, "out"))
+    assert output.count(f"{STEPS} steps are the whole run's") == 2, output
+    steps = Counter()
+    for commit in history(ledger_here()):
+        steps.update({entry.learner: entry.steps for entry in commit.merged if commit.fragment == 0})
+    assert len(steps) == 2 and steps.total() == STEPS, output
+    answer_here("export", "--store", "farflung-run", "export")
+    for folder in ("out", "out-learner-2"):
+        assert_same(stack.saved(folder), load_file("export/model.safetensors"))
+
+
+def test_lightnings_command_line():
+    optimizer = ("--optimizer=AdamW", "--trainer.max_epochs=2", "--trainer.enable_progress_bar=false")
+    output = run_here(PYTHON, SCRIPTS / "lightning_cli.py", "fit", "--trainer.accelerator=cpu", *optimizer)
+    assert seen(output) == Counter(2 * list(range(96))), output
+    assert len(set(re.findall(r'"by": "(.*?)"', output))) == len(list(Path().glob("lightning_logs/*/*/*.ckpt"))) == 2
