@@ -66,7 +66,7 @@ def test_a_days_traffic_and_cost_by_hand():
     download = 100 * 4 * 1e9 * 2.2 / 8  # intervals a day, learners, parameters, bytes each
     assert found["bytes_down_per_day"] == found["bytes_up_per_day"] == round(download)
     assert found["egress_usd_per_day"] == pytest.approx(download / 1e9 * 0.09)
-    assert 12e9 < found["synchronizer_memory_bytes"] < 13e9 and 5e9 < found["learner_memory_bytes"] < 6e9
+    assert 8e9 < found["synchronizer_memory_bytes"] < 9e9 and 5e9 < found["learner_memory_bytes"] < 6e9
 
 
 def test_it_offers_each_codec_with_its_price_and_its_loss():
@@ -78,13 +78,13 @@ def test_it_offers_each_codec_with_its_price_and_its_loss():
     assert losses[0] == 0 < losses[1] < losses[2]
 
 
-def test_saves_in_bf16_are_half_the_size_and_checkpoints_take_room():
+def test_compact_saves_are_a_fifth_of_the_size_and_checkpoints_take_room():
     usual, exact, unpinned = (
         make_plan(JOB, Settings(**given))
         for given in ({}, {"save_precision": "exact"}, {"checkpoint_every_tokens": None})
     )
-    assert exact.bytes_saved_per_day == pytest.approx(2 * usual.bytes_saved_per_day)
-    assert usual.bucket_bytes - unpinned.bucket_bytes == pytest.approx(8 * (12 + 24 * 5 * 2.2 / 8) * 1e9)
+    assert exact.bytes_saved_per_day == pytest.approx(5 * usual.bytes_saved_per_day, rel=0.05)
+    assert 0 < usual.bucket_bytes - unpinned.bucket_bytes <= 8 * 8e9  # a snapshot each
 
 
 def test_a_slower_link_or_a_wider_codec_needs_a_longer_interval():
@@ -114,7 +114,7 @@ def test_ranks_share_the_memory_and_nodes_the_transfers():
         make_plan(replace(JOB, **shape), settings)
         for shape in ({}, {"ranks": 8}, {"ranks": 8, "nodes": 4}, {"ranks": 8, "nodes": 4, "site_mbps": 100})
     )
-    assert ranks.rank_memory_bytes == pytest.approx(45e6 + (5e9 + 9e9 / 16) / 8 + 4e9 / 16)  # one fragment at a join
+    assert ranks.rank_memory_bytes == pytest.approx(75e6 + (5e9 + 9e9 / 16) / 8 + 4e9 / 16)  # one fragment at a join
     assert ranks.node_memory_bytes == ranks.learner_memory_bytes == pytest.approx(4 * nodes.node_memory_bytes)
     assert ranks.stages_s["encode"] < one.stages_s["encode"] / 2
     assert nodes.stages_s["upload"] == one.stages_s["upload"]
@@ -129,7 +129,7 @@ def test_it_counts_what_the_isotropic_merge_takes():
     assert 1 < ours.isotropic_operations * job.parameters / sum(matrix.operations for matrix in matrices) < 1.25
     assert 1 < ours.isotropic_device_bytes / max(matrix.device_bytes for matrix in matrices) < 1.35
     assert 0.005 < ours.isotropic_share < 0.02 and plain.isotropic_operations == plain.stages_s["even out"] == 0
-    assert ours.round_trip_s - plain.round_trip_s == pytest.approx(ours.stages_s["even out"]) != 0
+    assert ours.round_trip_s - plain.round_trip_s == pytest.approx(job.step_s)  # a learner adopts between steps
     assert ours.rank_memory_bytes - plain.rank_memory_bytes == pytest.approx(4 * job.parameters / 32, rel=0.25)
     assert make_plan(replace(job, tokens_per_step=512), Settings()).isotropic_operations == 0
 
@@ -163,7 +163,7 @@ def test_a_whole_run_by_hand():
             "synchronizers": 0,
             "downloads": 0.09 * exchanged_gb,
             "uploads": 0.1 * (4 + exchanged_gb),
-            "joins": 0.09 * (3 * 4 + 2 * days * (4 + 48 * 2.2 / 8)),
+            "joins": 0.09 * (3 * 4 + 2 * days * (4 + 2.2 / 8)),
             "storage": 0.023 * found["bucket_bytes"] / 1e9 * days / 30,
         }
     )
@@ -180,7 +180,7 @@ def test_a_whole_run_by_hand():
         ("--notice-s 2", ["last send"]),
         ("--tokens 4k --tokens-per-step 100", ["few rounds"]),
         ("--learners 100 --sync-cores 1 --step-s 10", ["synchronizer"]),
-        ("--set save_every=1", ["save"]),
+        ("--set save_every=1 --set save_precision=exact", ["save"]),
         ("--node-memory-gb 4 --sync-memory-gb 8", ["node memory", "synchronizer memory"]),
         ("--sync-memory-gb 8 --synchronizers 3", []),
     ],

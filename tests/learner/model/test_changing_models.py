@@ -173,11 +173,20 @@ def warnings(cluster):
     return {alert.code: alert.message for alert in cluster.status().warnings}
 
 
-def test_learners_on_the_same_batches_are_named_and_others_are_not(cluster, caplog):
+def test_of_two_learners_on_the_same_batches_one_stops(cluster):
     cluster.start(sync_every=4)
     learners = [Learner(cluster, name) for name in "abc"]
     learners[1].run.data_seed = learners[0].run.data_seed
-    step_until(learners, lambda: "same_data" in warnings(cluster) and "same batches" in caplog.text, "the warnings")
+    with pytest.raises(farflung.FarflungError, match=r"[ab] stops, since it and [ab] began with the very same batches"):
+        step_until(learners, lambda: False, "the error")
+
+
+def test_learners_that_are_allowed_the_same_batches_are_named_and_others_are_not(cluster, monkeypatch):
+    monkeypatch.setenv("FARFLUNG_SAME_DATA", "allow")
+    cluster.start(sync_every=4)
+    learners = [Learner(cluster, name) for name in "abc"]
+    learners[1].run.data_seed = learners[0].run.data_seed
+    step_until(learners, lambda: "same_data" in warnings(cluster), "the warning")
     assert warnings(cluster)["same_data"].startswith("a, b ")
 
 
