@@ -109,7 +109,7 @@ torchtitan: $(VENV)/.dev
 stacks: torchtitan $(STACKS)/torchtitan-0.4/.done $(STACKS)/axolotl/.done $(STACKS)/llamafactory/.done
 	$(BIN)/python -m pytest tests/integrations/auto/test_stacks.py $(ARGS)
 
-$(STACKS)/torchtitan-0.4/.done: PACKAGES = torchtitan==0.4.0 torch==2.16.0
+$(STACKS)/torchtitan-0.4/.done: PACKAGES = torchtitan==0.4.0 torch==2.16.0 'tokenizers<1'
 $(STACKS)/axolotl/.done: PACKAGES = axolotl==0.21.0
 $(STACKS)/llamafactory/.done: PACKAGES = llamafactory==0.9.5 torch==2.9.1 torchaudio==2.9.1
 $(STACKS)/%/.done: | $(VENV)/.dev

@@ -1,6 +1,7 @@
 """Each stack's own commands, to train and to evaluate. They run in a folder that `inputs.prepare` has filled."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -46,6 +47,9 @@ class Stack:
 
     def saved(self, output: str) -> dict[str, torch.Tensor]:
         return load_file(f"{output}/model.safetensors")
+
+    def exported(self, folder: str) -> dict[str, torch.Tensor]:
+        return load_file(f"{folder}/model.safetensors")
 
     def as_input(self, folder: str) -> str:
         """The stack's own output, or an export, as its evaluation takes it."""
@@ -104,7 +108,8 @@ class Axolotl(Stack):
         own = {"datasets": [{"path": "text/train.jsonl", "type": "completion"}], "sequence_len": 128}
         own |= {"micro_batch_size": BATCH, "gradient_accumulation_steps": 1, "learning_rate": RATE, "bf16": False}
         own |= {"optimizer": "adamw_torch", "dataset_num_proc": 1, "dataloader_num_workers": 0, "save_strategy": "no"}
-        return [self.program("axolotl"), verb, _config(f"{values['output_dir']}.yaml", **own | values)]
+        path = f"PATH={self.program('')}:{os.environ['PATH']}"  # where it looks for `accelerate`
+        return ["env", path, "axolotl", verb, _config(f"{values['output_dir']}.yaml", **own | values)]
 
     def train(self, steps: int, output: str) -> list[str]:
         length = {"max_steps": steps, "num_epochs": 100, "warmup_steps": steps // 20, "logging_steps": 10}
@@ -144,10 +149,20 @@ class Titan(Stack):
         dcp.load(tensors, checkpoint_id=last, no_dist=True)
         return tensors
 
+    def exported(self, folder: str) -> dict[str, torch.Tensor]:
+        """The checkpoints of 0.3 split the fused attention weights, here of 16 heads of 16."""
+        tensors = super().exported(folder)
+        for name in [name for name in tensors if ".wqkv." in name and self.environment == "torchtitan"]:
+            parts = tensors.pop(name).view(16, 3, 16, -1).unbind(1)
+            tensors |= {
+                name.replace("wqkv", f"w{one}"): part.flatten(0, 1) for one, part in zip("qkv", parts, strict=True)
+            }
+        return tensors
+
     def as_input(self, folder: str) -> str:
         is_export = Path(folder, "model.safetensors").exists()
         dcp.save(
-            super().saved(folder) if is_export else self.saved(folder), checkpoint_id=f"{folder}-dcp", no_dist=True
+            self.exported(folder) if is_export else self.saved(folder), checkpoint_id=f"{folder}-dcp", no_dist=True
         )
         return str(Path(f"{folder}-dcp").absolute())
 

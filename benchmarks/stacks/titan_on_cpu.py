@@ -50,6 +50,7 @@ def tiny():
         from torchtitan.models.llama3.config_registry import llama3_debugmodel_varlen_attn
 
         config = llama3_debugmodel_varlen_attn()
+        config.parallelism.spmd_backend = "partial_dtensor"  # its default needs a later PyTorch
         config.training.seq_len, config.parallelism.tensor_parallel_degree = CONTEXT, given.tensor_parallel
         config.checkpoint.enable, config.checkpoint.interval, config.checkpoint.initial_load_path = True, 20, given.load
         config.optimizer, config.dataloader.dataset_path, schedule = (

@@ -3,4 +3,5 @@ ARG FARFLUNG_IMAGE=farflung:local
 FROM ${FARFLUNG_IMAGE}
 RUN pip install --no-cache-dir --quiet einops
 COPY train.py /app/
-CMD ["python", "train.py"]
+# A script that does not name Farflung is made a learner too.
+CMD ["farflung", "run", "--", "python", "train.py"]

@@ -4,6 +4,6 @@ services:
     image: my-learner:local
     pull_policy: build
     build: examples/container
-    command: [python, infra/compose/take_name.py, /var/lib/farflung, python, train.py]
+    command: [python, infra/compose/take_name.py, /var/lib/farflung, farflung, run, --, python, train.py]
   evaluator:
     deploy: {replicas: 0}

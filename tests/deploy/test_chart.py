@@ -80,7 +80,10 @@ def test_home_probes_the_ports_it_serves_and_creates_the_run():
 def test_a_users_image_and_script_replace_the_built_in_ones():
     objects = yaml.safe_load_all(output(*helm("template", "learners"), "-f", ROOT / "examples/container/values.yaml"))
     (learner,) = containers(pods(filter(None, objects))[0])
-    assert (learner["image"], learner["command"]) == ("registry.example.com/my-learner:1", ["python", "train.py"])
+    assert (learner["image"], " ".join(learner["command"])) == (
+        "registry.example.com/my-learner:1",
+        "farflung run -- python train.py",
+    )
 
 
 def test_learners_have_stable_names_an_identity_and_nothing_of_home():

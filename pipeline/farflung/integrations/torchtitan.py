@@ -122,6 +122,9 @@ class TitanLearner:
     def _show(self, step: int) -> None:
         self._shown = step
         setattr(self._engine, self._count, step)
+        metrics = self._trainer.metrics_processor
+        if getattr(metrics, "step_last_log", None):  # it divides by the steps since, and the run's count may stand
+            metrics.step_last_log = min(metrics.step_last_log, step)
 
     def _goes_on(self) -> bool:
         first = not hasattr(self, "run")

@@ -20,7 +20,7 @@ def run_here(*command, learners=2, code=0, **settings):
     flags = [word for key, value in ({"sync_every": 4} | settings).items() for word in ("--set", f"{key}={value}")]
     words = [*COMMAND, "run", "--learners", learners, "--port", 0, *flags, "--", *command]
     done = subprocess.run([*map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert done.returncode == code, done.stdout[-6000:]
+    assert done.returncode == code, done.stdout
     return done.stdout
 
 

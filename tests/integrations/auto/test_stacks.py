@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from benchmarks.stacks.inputs import prepare
 from benchmarks.stacks.recipes import ENVIRONMENT, STACKS, Titan, Trl
-from safetensors.torch import load_file
 
 from cli.command import answer_here
 from farflung_services.status.history import history
@@ -46,7 +45,7 @@ def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs
     assert len(steps) == 2 and steps.total() == STEPS, output
     answer_here("export", "--store", "farflung-run", "export")
     for folder in ("out", "out-learner-2"):
-        assert_same(stack.saved(folder), load_file("export/model.safetensors"))
+        assert_same(stack.saved(folder), stack.exported("export"))
 
 
 def test_lightnings_command_line():
