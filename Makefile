@@ -28,10 +28,10 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 # PROGRAM:PACKAGE, from conda-forge.
 SERVERS := minio:minio-server redis-server:redis-server
 DEPLOY_TOOLS := mc:minio-client weed:seaweedfs docker-compose:docker-compose helm:kubernetes-helm tofu:opentofu \
-	prometheus:prometheus
+	prometheus:prometheus npm:nodejs
 AWS_PROVIDER := terraform-provider-aws=6
 
-.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot torchtitan stacks image oldest clean
+.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot azurite torchtitan stacks image oldest clean
 
 help:
 	@echo "make demo     train a small model on this machine"
@@ -42,6 +42,7 @@ help:
 	@echo "make servers  install minio and redis-server into .tools, unless they are on PATH"
 	@echo "make tools    also install what the deployment tests need: about 2 GB"
 	@echo "make skypilot install SkyPilot into .venv/skypilot, so that the tests can use its parsers"
+	@echo "make azurite  install Azure's storage emulator into .venv/azurite"
 	@echo "make torchtitan  install torchtitan into .venv/stacks, so that the tests can train with it"
 	@echo "make stacks   also install and test torchtitan 0.4, Axolotl and LLaMA-Factory: about 20 GB"
 	@echo "make oldest   run the quick tests with the oldest release of each dependency that is allowed"
@@ -117,6 +118,9 @@ $(STACKS)/%/.done: | $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(STACK_PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable . $(PACKAGES)
 	@touch $@
+
+azurite: $(VENV)/.created tools
+	PATH="$$PATH:$(TOOLS)/bin" npm install --silent --no-package-lock --prefix $(VENV)/azurite azurite@3
 
 oldest:
 	infra/test-oldest.sh $(CURDIR)/$(VENV)/oldest $(ARGS)

@@ -117,7 +117,7 @@ def _only_marked_tests_start_servers(request: pytest.FixtureRequest, monkeypatch
 
 
 def _clean(monkeypatch: pytest.MonkeyPatch) -> None:
-    for name in [name for name in os.environ if name.startswith(("FARFLUNG_", "AWS_"))]:
+    for name in [name for name in os.environ if name.startswith(("FARFLUNG_", "AWS_", "AZURE_"))]:
         monkeypatch.delenv(name)
     for name, value in _ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

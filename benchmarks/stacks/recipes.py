@@ -120,6 +120,16 @@ class Axolotl(Stack):
         return self._command("evaluate", base_model=model, output_dir="evaluated", test_datasets=held_out)
 
 
+_READ_CHECKPOINT = """
+import sys, torch, safetensors.torch, torch.distributed.checkpoint as dcp
+listed = dcp.FileSystemReader(sys.argv[1]).read_metadata().state_dict_metadata
+tensors = {name: torch.empty(one.size) for name, one in listed.items() if name.endswith(".weight")}
+dcp.load(tensors, checkpoint_id=sys.argv[1], no_dist=True)
+safetensors.torch.save_file(tensors, sys.argv[1] + "/weights.safetensors")
+"""
+"""For the stack's own Python, since an older PyTorch cannot read a newer one's checkpoint."""
+
+
 @dataclass(frozen=True)
 class Titan(Stack):
     ranks: int = 1
@@ -144,10 +154,8 @@ class Titan(Stack):
 
     def saved(self, output: str) -> dict[str, torch.Tensor]:
         last = max(Path(output, "checkpoint").glob("step-*"), key=lambda path: int(path.name[5:]))
-        listed = dcp.FileSystemReader(last).read_metadata().state_dict_metadata
-        tensors = {name: torch.empty(one.size) for name, one in listed.items() if name.endswith(".weight")}
-        dcp.load(tensors, checkpoint_id=last, no_dist=True)
-        return tensors
+        subprocess.run([self.program("python"), "-W", "ignore", "-c", _READ_CHECKPOINT, last], check=True)
+        return load_file(last / "weights.safetensors")
 
     def exported(self, folder: str) -> dict[str, torch.Tensor]:
         """The checkpoints of 0.3 split the fused attention weights, here of 16 heads of 16."""

@@ -11,10 +11,16 @@ from support.stores import Users
 from support.tools import ROOT, installed
 
 
-def store_user(minio: MinioServer, url: str, role: str) -> dict[str, str]:
+def _policy(url: str, role: str) -> dict:
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     template = Template((ROOT / f"infra/aws/policies/{role}.json").read_text())
-    return Users(minio).add(json.loads(template.substitute(partition="aws", bucket=bucket, prefix=prefix)))
+    return json.loads(template.substitute(partition="aws", bucket=bucket, prefix=prefix))
+
+
+def store_user(minio: MinioServer, url: str, role: str, also_reads: str = "") -> dict[str, str]:
+    policy = _policy(url, role)
+    policy["Statement"] += _policy(also_reads, "reader")["Statement"] if also_reads else []
+    return Users(minio).add(policy)
 
 
 @contextmanager

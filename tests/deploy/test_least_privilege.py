@@ -31,16 +31,30 @@ KEYS = {
     "initial": keys.initial("token", "proposal"),
     "save": keys.save("a", 1, 1, "0" * 16, "state"),
     "batch": journal.batch_key("0" * 16, "writer", 1),
+    "mailbox": keys.on_bus(keys.LEARNERS, "a.b.0"),
+    "address": keys.REDIS_ADDRESS,
     "page": journal.page_key("0" * 16, 0, 1),
 }
 WRITES = {
-    "learner": {"claim", "contribution", "initial", "save", "batch"},
-    "service": {"run", "genesis", "commit", "amendment", "update", "snapshot", "batch", "page"},
+    "learner": {"claim", "contribution", "initial", "save", "batch", "mailbox"},
+    "service": {
+        "run",
+        "initial",
+        "mailbox",
+        "address",
+        "genesis",
+        "commit",
+        "amendment",
+        "update",
+        "snapshot",
+        "batch",
+        "page",
+    },
     "reader": set(),
 }
 DELETES = {
     "learner": {"save"},
-    "service": {"contribution", "update", "snapshot", "initial", "save", "batch"},
+    "service": {"contribution", "update", "snapshot", "initial", "save", "batch", "mailbox", "address"},
     "reader": set(),
 }
 
@@ -129,5 +143,7 @@ def test_a_whole_run_needs_no_more(minio_server, s3_url, tmp_path):
         assert ledger.control().finished(1) and ledger.store.entries(keys.saves("a"))
         assert not ledger.store.exists(keys.update(0, 1, ledger.require_commit(0, 1).nonce))
         output(*command, "verify", env=reader)
+        forker = store_user(minio_server, f"{s3_url}-fork", "service", also_reads=s3_url)
+        output(*command, "fork", f"{s3_url}-fork", env=reader | forker)
         with redis.Redis.from_url(urls["operator"]) as operator:
             assert not [entry for entry in operator.acl_log() if not entry["object"].startswith("client|")]

@@ -38,11 +38,7 @@ for call in map(json.loads, sys.stdin):
 facts = {
     "tasks": tasks,
     "ended": {status.value: status.is_terminal() for status in (*ManagedJobStatus, *JobStatus)},
-    "fields": {
-        "jobs queue": sorted(responses.ManagedJobRecord.model_fields),
-        "queue": sorted(responses.ClusterJobRecord.model_fields),
-        "status": sorted(responses.StatusResponse.model_fields),
-    },
+    "fields": sorted(responses.ManagedJobRecord.model_fields),
     "requests": [REQUEST_NAME_PREFIX + name.value for name in RequestName],
     "no controller": controller_utils.Controllers.JOBS_CONTROLLER.value.default_hint_if_non_existent,
 }

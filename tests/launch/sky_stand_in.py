@@ -19,9 +19,8 @@ def note(**entry):
         print(json.dumps(entry), file=calls)
 
 
-def jobs(managed):
-    found = [json.loads(file.read_text()) for file in sorted(CLOUD.glob("*/job.json"))]
-    return [job for job in found if job["managed"] == managed]
+def jobs():
+    return [json.loads(file.read_text()) for file in sorted(CLOUD.glob("*/job.json"))]
 
 
 def status(job):
@@ -31,7 +30,7 @@ def status(job):
     return "CANCELLED" if (home / "cancelled").exists() else "RUNNING" if (home / "set-up").exists() else "PENDING"
 
 
-def start(managed):
+def start():
     task, number = json.loads(text := Path(WORDS[-1]).read_text()), len(list(CLOUD.glob("*/job.json"))) + 1
     (home := CLOUD / str(number)).mkdir()
     (copy := home / "task.yaml").write_text(text)
@@ -39,7 +38,7 @@ def start(managed):
     shutil.copytree(task["workdir"], home / "work") if "workdir" in task else (home / "work").mkdir()
     for target, source in task["file_mounts"].items():
         (path := home / target.removeprefix("~/")).parent.mkdir(exist_ok=True)
-        shutil.copy(source, path)
+        (shutil.copytree if Path(source).is_dir() else shutil.copy)(source, path)
     node = {"HOME": str(home), "PATH": os.environ["PATH"], "SKYPILOT_NODE_RANK": "0", "SKYPILOT_NODE_IPS": "127.0.0.1"}
     node |= {"PIP_NO_INDEX": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
     node["PIP_COMPILE"] = "0"
@@ -54,7 +53,7 @@ def start(managed):
             stderr=log,
             start_new_session=True,
         )
-    job = {"id": number, "name": task["name"], "managed": managed, "pid": process.pid}
+    job = {"id": number, "name": task["name"], "pid": process.pid}
     (home / "job.json").write_text(json.dumps(job))
 
 
@@ -68,37 +67,26 @@ def cancel(job):
 
 
 def answer():
-    clusters = [job for job in jobs(False) if not (CLOUD / str(job["id"]) / "cancelled").exists()]
     match WORDS:
         case ["api", "info", *_]:
             return {"server": {"url": "https://sky.example.com"}}
         case ["api", "status", *_]:
             return []
         case ["jobs", "queue", *_]:
-            if not jobs(True):
+            if not jobs():
                 sys.exit("sky.exceptions.ClusterNotUpError: No in-progress managed jobs.")
-            return [{"job_id": job["id"], "job_name": job["name"], "status": status(job)} for job in jobs(True)]
-        case ["status", "--endpoint", port, _]:
-            print(f"127.0.0.1:{port}")
-        case ["status", *_]:
-            return [{"name": job["name"], "status": "UP"} for job in clusters]
-        case ["queue", name, *_]:
-            return {name: [{"status": status(job)} for job in clusters]}
+            return [{"job_id": job["id"], "job_name": job["name"], "status": status(job)} for job in jobs()]
         case ["jobs", "cancel", "--yes", *numbers]:
-            [cancel(job) for job in jobs(True) if str(job["id"]) in numbers]
-        case ["down", *_]:
-            cancel(clusters[0])
+            [cancel(job) for job in jobs() if str(job["id"]) in numbers]
         case ["jobs", "logs", *_, number]:
             print((CLOUD / number / "log").read_text())
-        case ["logs", *_]:
-            print((CLOUD / str(clusters[0]["id"]) / "log").read_text())
         case _:
             sys.exit(f"the stand-in does not know {WORDS}")
     return None
 
 
 if "launch" in WORDS[:2]:
-    start(managed=WORDS[0] == "jobs")
+    start()
 else:
     note(words=WORDS)
     if (records := answer()) is not None:

@@ -39,6 +39,7 @@ MpiDefault=none
 NodeName=one NodeHostname={host} NodeAddr={address} Port={ports[1]} CPUs=2
 NodeName=two NodeHostname={host} NodeAddr={address} Port={ports[2]} CPUs=2
 PartitionName=cheap Nodes=ALL Default=YES PriorityTier=1
+PartitionName=harsh Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from farflung.integrations import auto
 from farflung.schema.messages import Heartbeat, Totals
 from farflung_services.launch.agent import check, learner, monitor, services
 from farflung_services.launch.agent.context import JobContext
@@ -22,6 +23,7 @@ def make_context(redis_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(supervisor, "LONGEST_WAIT_S", 0.0)
+    monkeypatch.setattr(auto, "has_reached", lambda *_: True)  # the scripts here stand in for ones that join
     contexts = []
 
     def make(cluster, **spec):

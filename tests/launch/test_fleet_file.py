@@ -56,7 +56,7 @@ def read(tmp_path):
         (GROUP.replace(".eu", ""), "learners.command is not a group"),
         (GROUP + "[settings]\nquorom = 2", "settings: "),
         (GROUP + "[plan]\nstep_s = 2", "plan.parameters is missing"),
-        (GROUP + '[services]\nbackend = "slurm"', "services.host is missing"),
+        (GROUP + 'file_mounts = { "/data" = "." }', "file_mounts is for SkyPilot"),
         (GROUP + "count = ", "fleet.toml"),
     ],
 )

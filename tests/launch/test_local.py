@@ -8,11 +8,12 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
 import httpx
+import psutil
 import pytest
 import redis
 
@@ -22,6 +23,7 @@ from farflung.schema.errors import AccessError, ConflictError, NotFoundError, Un
 from farflung.transport.bus.redis_bus import RedisBus
 from farflung_services.launch import credentials
 from launch.fleets import ODD
+from support.servers import free_port
 from support.waiting import wait_gently, wait_until
 
 pytestmark = pytest.mark.server
@@ -140,15 +142,21 @@ def test_a_bad_site_gets_no_learner_and_a_crashing_script_is_given_up_on(make_fl
     monkeypatch.setenv("SCRATCH", "/scratch")
     short = """sh -c 'echo "$@" "$OUT" >said' - --compile=False ~/a "$SCRATCH/b"  # a comment"""
     fleet.add("short", command=short, env={"OUT": "$SCRATCH/$FARFLUNG_LEARNER"})
+    fleet.add("no-script", command="python -u trian.py")
+    fleet.add("no-variable", command="python 'my script.py' --out $NOT_SET --rank $LOCAL_RANK")
     fleet.add("unset", env={"OUT": "$NOT_SET/out"})
     launched = fleet.launch(code=1)
     assert sorted(launched["started"]) == ["crashing-1", "services", "short-1"]
     assert "store reach" in launched["failed"]["locked-out"] and "'pyhton'" in launched["failed"]["typo"]
+    assert "'trian.py'" in launched["failed"]["no-script"] and "NOT_SET" in launched["failed"]["no-variable"]
     assert "NOT_SET: parameter not set" in launched["failed"]["unset"]
     job = wait_gently(lambda: (job := fleet.jobs()["crashing-1"])["job"] == "failed" and job, "the agent to give up")
     assert "3 crashes in a row" in job["detail"] and "ValueError: no such data set" in job["detail"]
     assert "  | ValueError: no such data set" in farflung("logs", "crashing-1", fleet.file, "--tail", 3).stdout
-    wait_gently(lambda: fleet.jobs()["short-1"]["detail"] == "the script has ended by itself", "the short script")
+    wait_gently(
+        lambda: fleet.jobs()["short-1"]["detail"].startswith("the command has ended without joining"),
+        "the short script",
+    )
     assert (fleet.folder / "said").read_text() == f"--compile=False {Path.home()}/a /scratch/b /scratch/short-1\n"
     assert "it has crashing-1," in refusal("logs", "crashing", fleet.file, code=1)
 
@@ -174,6 +182,36 @@ def test_with_a_redis_of_its_own_a_fleet_trains_and_ends_by_itself(fleet, redis_
     assert [name.partition("-")[0] for name in Ledger.open(fleet.store).control().checkpoints] == ["end"]
     with pytest.raises(ConflictError, match=r"has finished; raise settings\.total_tokens"):
         fleet.launch()
+
+
+def test_the_run_outlives_the_services_machine_and_follows_them_to_another_address(fleet):
+    fleet.add("a", check=False)
+    fleet.values["standby"] = {"second": {}}
+    fleet.values["evaluators"] = {"judge": {"command": "sleep 600", "check": False}}
+    assert fleet.launch()["started"] == ["services", "standby-second", "a-1", "judge-1"]
+    ledger = Ledger.open(fleet.store)
+
+    def more_rounds():
+        before = wait_gently(ledger.heads, "the first learner", 120)[0].version
+        wait_gently(lambda: ledger.heads()[0].version > before + 1, "more rounds", 120)
+
+    more_rounds()
+    for process in fleet.processes():
+        with suppress(psutil.Error):
+            if process.environ()["FARFLUNG_JOB"].endswith("/services"):
+                process.kill()
+    more_rounds()
+    fleet.values["services"]["redis_port"] = free_port()
+    assert fleet.launch()["started"] == ["services"]
+
+    def on_redis():
+        status = fleet.operate("status")
+        processes = [*status["learners"], *status["synchronizers"]]
+        return len(processes) == 3 and not any(one["slow_path"] for one in processes) and status["learners"][0]
+
+    assert (
+        wait_gently(lambda: (row := on_redis()) and row["state"] == "active" and row, "Redis", 120)["incarnation"] == 1
+    )
 
 
 def test_the_admin_service_speaks_tls_with_a_fleets_certificate(tmp_path):

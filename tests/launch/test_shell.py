@@ -30,8 +30,8 @@ def test_a_command_is_expanded(typed, meant):
     text = f'"$PYTHON" -c "{SHOW}" {typed}'
     shell.check_command(text)
     assert json.loads(output(shell.run_command(text), PYTHON=sys.executable).stdout)[0] == meant
-    assert output(shell.find_program(text), PYTHON=sys.executable).returncode == 0
-    assert output(shell.find_program(text), PYTHON="/absent/python").stdout == "/absent/python"
+    assert output(shell.examine_command(text), PYTHON=sys.executable).returncode == 0
+    assert "'/absent/python', is not" in output(shell.examine_command(text), PYTHON="/absent/python").stdout
 
 
 @pytest.mark.parametrize(

@@ -67,20 +67,21 @@ def test_skypilot_reads_the_examples_tasks_as_they_are_meant(referee, tmp_path):
     america, europe = tasks["america-1"]["resources"], tasks["europe-1"]
     assert (america["infra"], america["accelerators"], america["use_spot"]) == ("aws/us-east-1", {"H100": 8}, True)
     assert america["job_recovery"]["recover_on_exit_codes"] == [TERMINATED]
-    assert europe["num_nodes"] == 2 and "FARFLUNG_REDIS" in europe["secrets"]
-    assert sorted(tasks["services"]["resources"]["ports"]) == ["6380", "8470"]
+    assert europe["num_nodes"] == 2 and "FARFLUNG_REDIS_PASSWORD" in europe["secrets"]
+    services = tasks["services"]["resources"]
+    assert services["ports"] == ["6380"] and 10 < float(services["memory"].rstrip("+")) < 20 and "memory" in america
+    assert america["job_recovery"]["max_restarts_on_errors"] == 2 and "/data" in europe["file_mounts"]
 
     assert {name: name.startswith(skypilot._ENDED) for name in facts["ended"]} == facts["ended"]
-    assert set(skypilot._LAUNCHES) <= set(facts["requests"])
+    assert skypilot._LAUNCH in facts["requests"]
     assert {*skypilot._ACTIVITIES, skypilot._LOST} <= facts["ended"].keys()
     assert skypilot._NO_CONTROLLER in facts["no controller"]
-    read = {"jobs queue": {"job_id", "job_name", "status"}, "queue": {"status"}, "status": {"name", "status"}}
-    assert all(names <= set(facts["fields"][command]) for command, names in read.items())
+    assert {"job_id", "job_name", "status"} <= set(facts["fields"])
 
 
 def test_a_fleets_generated_commands_train_and_skypilot_accepts_every_call(make_fleet, s3_url, cloud, referee):
     fleet, keys = make_fleet(s3_url), ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
-    site = {"backend": "skypilot", "place": "aws/us-east-1", "python": str(cloud / "bin/python"), "secrets": keys}
+    site = {"backend": "skypilot", "place": "aws/us-east-1", "python": str(cloud / "bin/python")}
     del fleet.values["services"]["host"]
     fleet.values["services"] |= site
     fleet.add(
@@ -102,5 +103,7 @@ def test_a_fleets_generated_commands_train_and_skypilot_accepts_every_call(make_
     secrets = [*fleet.home.state.credentials.values(), os.environ[keys[1]]]
     assert not any(secret in log + calls for secret in secrets)
     assert not list(fleet.home.folder.glob("*.yaml"))
+    given = json.loads((cloud / "3/task.yaml").read_text())["secrets"]
+    assert given[keys[1]] != os.environ[keys[1]] and "--config=aws.remote_identity=NO_UPLOAD" in calls
     learner = referee(calls)["tasks"][fleet.home.prefix + "far-1"]
     assert learner["envs"]["NOTE"] == "no" and ODD[3] in learner["run"]

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from farflung.schema.errors import ConflictError, FarflungError, UnavailableError, UsageError
 from farflung_services.cli.main import app
 from farflung_services.launch.backends import skypilot, skypilot_server
+from farflung_services.launch.spec import host_line
 
 NO_SERVER = "No SkyPilot API server is connected"
 
@@ -23,7 +24,7 @@ def server_at(url):
 class Sky:
     def __init__(self):
         self.info, self.calls = server_at("https://ann:hunter2@sky.example.com"), []
-        self.cluster, self.reachable, self.log = None, True, ""
+        self.log = ""
         self.jobs, self.after_cancel = [], "CANCELLED"
         self.interrupting, self.on_its_way = False, []
 
@@ -40,29 +41,25 @@ class Sky:
                 if self.on_its_way and self.calls.count(["api", "status"]) > 2:
                     self.jobs.append(self.on_its_way.pop())
                 return [{"name": "sky.jobs.launch"}] * len(self.on_its_way)
-            case ["launch", "--cluster", name, *_, file]:
-                ticket = re.search(r'ticket\\":\\"(\w+)', Path(file).read_text())[1]
-                self.cluster, self.log = {"name": name, "status": "UP"}, f"farflung job {ticket} ready:"
-            case ["jobs", "launch", "--name", name, *_]:
+            case ["jobs", "launch", "--name", name, *_, file]:
                 job = {"job_id": len(self.jobs) + 1, "job_name": name, "status": "PENDING"}
-                if self.interrupting:
+                if name.endswith("services"):
+                    ticket = re.search(r'ticket\\":\\"(\w+)', Path(file).read_text())[1]
+                    job["status"], self.log = (
+                        "RUNNING",
+                        f"{host_line(ticket, '127.0.0.1')}\nfarflung job {ticket} ready:",
+                    )
+                elif self.interrupting:
                     self.on_its_way.append(job)
                     raise KeyboardInterrupt
                 self.jobs.append(job)
             case ["jobs", "queue", *_]:
                 return self.jobs
-            case ["jobs", "cancel", *_]:
-                self.jobs[-1]["status"] = self.after_cancel
-            case ["status", "--endpoint", port, _]:
-                return f"127.0.0.1:{port}"
-            case ["status", *_]:
-                return [self.cluster] if self.cluster else []
-            case ["queue", name, *_]:
-                return {name: [{"status": "RUNNING"}]} if self.reachable else "Failed to get the job queue\n{}"
-            case ["logs", *_]:
+            case ["jobs", "cancel", "--yes", *numbers]:
+                for job in (self.jobs[int(number) - 1] for number in numbers):
+                    job["status"] = "CANCELLED" if job["job_name"].endswith("services") else self.after_cancel
+            case ["jobs", "logs", *_]:
                 return self.log
-            case ["down", *_]:
-                self.cluster = None
         return ""
 
 
@@ -87,17 +84,10 @@ def fleet(make_fleet, s3_url, sky, monkeypatch):
     return fleet
 
 
-@pytest.mark.parametrize("status", ["UP", "INIT"])
-def test_services_that_do_not_answer_are_left_alone(fleet, sky, status):
+def test_services_that_are_being_recovered_are_left_alone_with_their_learners(fleet, sky):
     fleet.launch()
-    sky.cluster["status"], sky.reachable = status, False
-    with pytest.raises(UnavailableError, match="cannot say whether services is running"):
-        fleet.launch()
-    assert fleet.jobs()["services"]["job"] == "unknown"
-    sky.cluster["status"], sky.reachable = "UP", True
-    assert fleet.launch()["kept"] == ["services", "far-1"] and ["down", "--yes"] not in sky.calls
-    sky.reachable = False
-    assert fleet.down() == ["far-1", "services"] and not sky.cluster
+    sky.jobs[0]["status"] = "RECOVERING"
+    assert fleet.launch()["kept"] == ["services", "far-1"] and ["jobs", "cancel"] not in sky.calls
 
 
 def test_down_ends_a_job_that_an_interrupted_launch_left_on_its_way(fleet, sky):
@@ -105,7 +95,7 @@ def test_down_ends_a_job_that_an_interrupted_launch_left_on_its_way(fleet, sky):
     fleet.save()
     assert CliRunner().invoke(app, ["launch", str(fleet.file)]).exit_code == 130
     assert fleet.down() == ["far-1", "services"]
-    assert [job["status"] for job in sky.jobs] == ["CANCELLED"]
+    assert [job["status"] for job in sky.jobs] == ["CANCELLED"] * 2
 
 
 def test_down_does_not_vouch_for_machines_that_skypilot_has_lost(fleet, sky):
@@ -113,7 +103,7 @@ def test_down_does_not_vouch_for_machines_that_skypilot_has_lost(fleet, sky):
     sky.after_cancel = "FAILED_CONTROLLER"
     with pytest.raises(FarflungError, match=f"far-1, whose machines may still run.*{fleet.home.prefix}"):
         fleet.down()
-    assert not sky.cluster and fleet.down() == []
+    assert sky.jobs[0]["status"] == "CANCELLED" and fleet.down() == []
 
 
 def test_another_server_is_not_asked_about_the_fleet(fleet, sky):
@@ -122,7 +112,7 @@ def test_another_server_is_not_asked_about_the_fleet(fleet, sky):
     for command, kind in ((fleet.launch, ConflictError), (fleet.down, UnavailableError)):
         with pytest.raises(kind, match=r"started on the server https://sky\.example\.com,"):
             command()
-    assert fleet.home.state.credentials and sky.cluster
+    assert fleet.home.state.credentials and sky.jobs[0]["status"] == "RUNNING"
 
 
 @pytest.fixture

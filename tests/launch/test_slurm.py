@@ -1,6 +1,7 @@
 """A fleet of Slurm and local learners, on a real Slurm."""
 
 import json
+import os
 import re
 
 import pytest
@@ -75,3 +76,20 @@ def test_a_learner_of_two_nodes_is_restarted_when_one_hangs_and_leaves_on_down(f
     assert fleet.down() == ["services", "wide-1"]
     assert not queue() and not fleet.processes()
     assert fleet.log("wide-1").rpartition("joined")[2].count("left for preempted") == 2
+
+
+@pytest.mark.usefixtures("_slurm")
+def test_a_job_keeps_its_variables_gets_keys_of_its_own_and_comes_back_where_preemption_cancels(
+    make_fleet, s3_url, monkeypatch
+):
+    monkeypatch.setenv("SBATCH_EXPORT", "NONE")
+    monkeypatch.setenv("NOTE", "kept")
+    fleet = make_fleet(s3_url)
+    command = ["sh", "-c", 'echo "$AWS_ACCESS_KEY_ID" >key; echo "note $NOTE"; exec sleep 600']
+    fleet.add("hpc", backend="slurm", place="harsh", command=command, options={"nodelist": "one"}, check=False)
+    fleet.launch()
+    fleet.wait_for("hpc-1", "note kept")
+    assert (fleet.folder / "key").read_text().strip() not in ("", os.environ["AWS_ACCESS_KEY_ID"])
+    output("sbatch", "--partition=urgent", "--nodelist=one", "--exclusive", "--output=/dev/null", "--wrap=true")
+    fleet.wait_for("hpc-1", "note kept", 2)
+    assert fleet.down() == ["hpc-1", "services"] and not queue()

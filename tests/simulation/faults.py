@@ -9,13 +9,14 @@ RISKS = {"create": 15, "write": 3, "delete": 3}
 """A crash or a freeze is likelier around the writes that matter most."""
 USUAL_RISKS = {"store": 0.2, "bus": 0.05}
 RULED_AS = {"read": "read", "write": "write", "create": "write", "delete": "delete", "listen": "listen"}
+RULED_AS |= dict.fromkeys(("send", "tail", "post", "board", "unpost"), "redis")
 
 
 class Faults:
     def __init__(self, clock):
         self.clock, self.random = clock, clock.random
         self.rules = []
-        """Lasting faults. Each is called with a process, "read", "write", "delete" or "listen", and a key."""
+        """Lasting faults. Each is called with a process, "read", "write", "delete", "listen" or "redis", and a key."""
         self.severity = 0.0
         self.down_until = {"store": 0.0, "bus": 0.0}
         self.counts = Counter()

@@ -51,7 +51,35 @@ def synchronizer_cannot_read_contributions(sim):
 def synchronizer_cannot_listen(sim):
     name = sim.owner()
     with refusing(sim, lambda who, op, _: who == name and op == "listen"):
-        sim.expect(LEARNERS, "synchronizer_problem", name, "403")
+        sim.expect(LEARNERS, "slow_path", name, "403")
+
+
+ON_REDIS = ("listen", "redis")
+
+
+def redis_is_gone(sim):
+    with refusing(sim, lambda who, op, _: op in ON_REDIS, ("403", "503", "hang")):
+        sim.expect(LEARNERS)
+
+
+def the_synchronizers_cannot_reach_redis(sim):
+    with refusing(sim, lambda who, op, _: who in SYNCHRONIZERS and op in ON_REDIS, ("503", "hang")):
+        sim.expect(LEARNERS)
+
+
+def a_site_has_only_a_proxy(sim):
+    name = sim.random.choice(LEARNERS)
+    with refusing(sim, lambda who, op, _: who == name and op in ON_REDIS, ("503", "hang")) as way:
+        sim.expect(LEARNERS, "slow_path", f"{name}: ", way)
+
+
+def the_services_machine_is_lost(sim):
+    """Its replacement has an empty Redis, which the learners take a while to find."""
+    with refusing(sim, lambda who, op, _: op in ON_REDIS, ("hang",)):
+        sim.kill(*SYNCHRONIZERS)
+        sim.world.broker.flush()
+        sim.world.run(sim.random.uniform(1, 20))
+    sim.expect(LEARNERS)
 
 
 def no_synchronizer_can_write(sim):
@@ -210,4 +238,8 @@ FAULTS = (
     the_newest_version_is_lost,
     the_store_is_emptied_and_made_again,
     a_copy_starts_on_the_same_bus,
+    redis_is_gone,
+    the_synchronizers_cannot_reach_redis,
+    a_site_has_only_a_proxy,
+    the_services_machine_is_lost,
 )

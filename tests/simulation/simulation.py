@@ -36,7 +36,7 @@ LASTING_S = 90.0
 FINISH_S = 240.0
 STRAYS_S = 5.0
 """Far more often than in production, so that this clean-up meets the faults too."""
-TIMING = Timing(tick_s=0.2, renew_s=0.5, beats_per_interval=4)
+TIMING = Timing(tick_s=0.2, renew_s=0.5, beats_per_interval=4, bucket_s=0.3)
 
 
 class Simulation:

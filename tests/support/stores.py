@@ -1,7 +1,9 @@
 """More stores on loopback: SeaweedFS, an emulator of Google Cloud Storage, and MinIO with users."""
 
+import base64
 import importlib.util
 import json
+import os
 import secrets
 import socket
 import urllib.request
@@ -66,6 +68,37 @@ class GcsEmulator(Server):
             return False
         body, headers = json.dumps({"name": self.bucket}).encode(), {"Content-Type": "application/json"}
         urllib.request.urlopen(urllib.request.Request(f"{self.endpoint}/storage/v1/b", body, headers)).close()
+        return True
+
+
+class Azurite(Server):
+    program = "azurite-blob"
+    container, _KEY = "farflung-test", base64.b64encode(b"only for tests").decode()
+
+    @property
+    def connection(self) -> str:
+        return f"AccountName=tests;AccountKey={self._KEY};BlobEndpoint=http://{self.host}:{self.port}/tests"
+
+    def _find(self) -> str:
+        if not (program := Path(__file__).parents[2] / ".venv/azurite/node_modules/.bin" / self.program).exists():
+            raise MissingServerError("Azurite is not installed; run `make azurite`")
+        return str(program)
+
+    def _environment(self) -> dict[str, str]:
+        return {"AZURITE_ACCOUNTS": f"tests:{self._KEY}", "PATH": os.environ["PATH"]}
+
+    def _arguments(self) -> list[str]:
+        quiet = ["--disableTelemetry", "--silent", "--inMemoryPersistence", "--skipApiVersionCheck"]
+        return ["--blobHost", self.host, "--blobPort", str(self.port), *quiet]
+
+    def _answers(self) -> bool:
+        from azure.storage.blob import ContainerClient
+
+        try:
+            socket.create_connection((self.host, self.port), timeout=1).close()
+        except OSError:
+            return False
+        ContainerClient.from_connection_string(self.connection, self.container).create_container()
         return True
 
 

@@ -1,8 +1,9 @@
+import secrets
 from collections.abc import Iterator
 
 import pytest
 
-from support.stores import GcsEmulator, SeaweedServer
+from support.stores import Azurite, GcsEmulator, SeaweedServer
 from support.tls import Authority
 from support.tools import installed
 
@@ -35,3 +36,15 @@ def gcs_server() -> Iterator[GcsEmulator]:
 def gcs_url(gcs_server: GcsEmulator, monkeypatch: pytest.MonkeyPatch) -> str:
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs_server.endpoint)
     return gcs_server.new_store_url()
+
+
+@pytest.fixture(scope="module")
+def azure_server():
+    with installed(Azurite) as server:
+        yield server
+
+
+@pytest.fixture
+def azure_url(azure_server, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", azure_server.connection)
+    return f"az://{azure_server.container}/{secrets.token_hex(6)}"

@@ -40,7 +40,6 @@ from farflung.schema.messages import About
 from farflung.schema.records import Save
 from farflung.schema.wire import check_name, digest
 from farflung.transport.progress import Progress
-from farflung.transport.urls import require_redis_url
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +102,9 @@ def join(
     def arrive() -> Arrival:
         given = name if name is not None else os.environ.get("FARFLUNG_LEARNER", "").strip() or None
         learner = _generated_name() if given is None else check_name(given, "learner name")
-        url, label = require_redis_url(redis), _label(region or os.environ.get("FARFLUNG_REGION", ""))
+        label = _label(region or os.environ.get("FARFLUNG_REGION", ""))
         about = About(region=label, host=_host(), generated_name=given is None)
-        return Arrival(*connect(store, url, join_timeout_s), learner, about)
+        return Arrival(*connect(store, redis, join_timeout_s), learner, about)
 
     with ExitStack() as cleanup:
         cleanup.callback(ranks.preemption.close)

@@ -3,12 +3,14 @@
 import logging
 from typing import TypeVar, get_args
 
+from farflung.ledger.buses.address import RedisLocator
+from farflung.ledger.buses.fallback import FallbackBus
 from farflung.ledger.ledger import Ledger
+from farflung.schema import keys
 from farflung.schema.errors import CorruptError, NewerFormatError
 from farflung.schema.messages import Announcement, Heartbeat, Lease
 from farflung.schema.wire import Frozen, pack, unpack
 from farflung.transport.bus.interface import Bus, Cursors
-from farflung.transport.bus.redis_bus import RedisBus
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Frozen)
@@ -26,18 +28,27 @@ LEASE_S = 2.0
 """A synchronizer that has not renewed its lease for this long loses its fragments."""
 
 
+def folder_of(name: str) -> str:
+    return keys.LEARNERS if name in (PROGRESS, LEARNERS) else keys.SERVICES
+
+
 class Channel:
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self._warned = False
 
     @classmethod
-    def open(cls, url: str, ledger: Ledger, timeout_s: float = 2.5) -> "Channel":
-        return cls(RedisBus(url, lambda: ledger.fence.namespace, timeout_s))
+    def open(cls, url: str | None, ledger: Ledger, timeout_s: float = 2.5) -> "Channel":
+        """Without a URL, the bucket says where Redis is."""
+        return cls(FallbackBus(ledger, RedisLocator(ledger, url, timeout_s), folder_of))
+
+    def _marked(self, message: M) -> M:
+        reason = self.bus.slow_path
+        return message.model_copy(update={"slow_path": reason[:1000]}) if reason else message
 
     def report(self, heartbeat: Heartbeat, post: bool) -> None:
         """`post` also leaves it on the board, for the status and for synchronizers that start later."""
-        message = self._pack(heartbeat)
+        message = self._pack(self._marked(heartbeat))
         self.bus.send(PROGRESS, message)
         if post:
             self.bus.post(LEARNERS, heartbeat.learner, message)
@@ -45,8 +56,11 @@ class Channel:
     def announce(self, message: Announcement) -> None:
         self.bus.send(ANNOUNCEMENTS, self._pack(message))
 
-    def renew(self, lease: Lease) -> None:
+    def renew(self, lease: Lease) -> Lease:
+        """Returns it as the others will see it."""
+        lease = self._marked(lease)
         self.bus.post(SYNCHRONIZERS, lease.synchronizer, self._pack(lease))
+        return lease
 
     def listen(self, cursors: Cursors, wait_s: float) -> list[Heartbeat | Announcement]:
         kinds = {PROGRESS: (Heartbeat,), ANNOUNCEMENTS: get_args(Announcement)}

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from farflung.ledger.channel import Channel
 from farflung.ledger.ledger import Ledger
-from farflung.schema.errors import UnavailableError
+from farflung.schema.errors import AccessError, UnavailableError
 from farflung.transport.runtime import Runtime
 from farflung.transport.store.interface import QUICK
-from farflung.transport.urls import open_store, require_redis_url
+from farflung.transport.urls import open_store, redis_url
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,11 +38,13 @@ def ride_out(attempt: Callable[[], T], runtime: Runtime, deadline: float) -> T:
 def connect(
     store: str | os.PathLike[str] | None, redis: str | None, timeout_s: float | None = None
 ) -> tuple[Ledger, Channel]:
-    """Both have answered by the time that this returns. `timeout_s` can only shorten the wait."""
+    """The store has answered by the time that this returns. `timeout_s` can only shorten the wait."""
     runtime, quick = Runtime(), open_store(store, QUICK)
     deadline = runtime.now() + min(ABSENCE_S, ABSENCE_S if timeout_s is None else timeout_s)
     ride_out(lambda: Ledger(quick), runtime, deadline)
     ledger = ride_out(lambda: Ledger.open(store), runtime, deadline)
-    channel = Channel.open(require_redis_url(redis), ledger)
+    channel = Channel.open(redis_url(redis), ledger)
     ride_out(channel.leases, runtime, deadline)
+    if redis_url(redis) and isinstance(channel.bus.error, AccessError):  # a mistake, which the slow path would hide
+        raise channel.bus.error
     return ledger, channel

@@ -17,7 +17,7 @@ QUIET_S = 150.0
 """A synchronizer writes to the journal at least once a minute."""
 _LAST_WORDS_S = 5.0
 """A process may still write this long after Redis last heard it."""
-_AT_CREATION = ("admin/", keys.GENESIS, keys.INITIAL, keys.PROBES)
+_AT_CREATION = ("admin/", keys.REDIS_ADDRESS, keys.GENESIS, keys.INITIAL, keys.PROBES)
 _LAST = (keys.GENESIS, keys.admin_record(1))
 """While one of these stands, `init` refuses the store and `delete` can finish its work."""
 

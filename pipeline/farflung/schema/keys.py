@@ -7,6 +7,9 @@ SAVES = "saves/"
 PROBES = "probes/"
 CHAINS = ("admin/", "claims/", "commits/")
 SPARE = ".spare"
+LEARNERS, SERVICES = "learners", "services"
+"""The two folders of the bus, by who may write there."""
+REDIS_ADDRESS = f"bus/{SERVICES}/redis"
 PAYLOAD_KINDS = ("contributions", "updates", "snapshots")
 
 
@@ -83,3 +86,7 @@ def run_of_save(key: str) -> str | None:
 
 def learner_of_save(key: str) -> str:
     return key.removeprefix(SAVES).partition("@")[0]
+
+
+def on_bus(folder: str, name: str) -> str:
+    return f"bus/{folder}/{name}"

@@ -131,6 +131,8 @@ class Heartbeat(Frozen):
     repeats: Count = 0
     """Both as in the last lease table that it read, if it uses `run.loader`."""
     about: About = About()
+    slow_path: Text = ""
+    """Why it travels through the bucket, and not on Redis."""
 
 
 class Call(Frozen):
@@ -241,3 +243,23 @@ class Lease(Frozen):
     """What keeps it from committing."""
     maintenance_problem: str = ""
     """What keeps it from writing snapshots or cleaning up."""
+    slow_path: Text = ""
+    """Why it lacks Redis. It then leaves the fragments to those that have it."""
+
+
+class Mailbox(Frozen):
+    """One process's side of the bus in the bucket."""
+
+    TAG = "Mailbox"
+    serial: Count
+    stranded: bool
+    """Whether the process lacks Redis."""
+    messages: tuple[tuple[Count, Text, bytes], ...]
+    """Each with its number and its stream."""
+    posts: tuple[tuple[Text, Text, Amount, bytes], ...]
+    """Each with its board, its name and its age."""
+
+
+class RedisAddress(Frozen):
+    TAG = "RedisAddress"
+    url: str

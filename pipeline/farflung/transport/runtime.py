@@ -47,6 +47,8 @@ class Timing:
     longest_beat_s: float = 0.5
     post_s: float = 1.0
     """Between two heartbeats that a learner also leaves on the board."""
+    bucket_s: float = 0.2
+    """Between two writes of a mailbox in the bucket, and between two looks at the others."""
     idle_s: float = IDLE_S
     """The sleep of a worker that is woken whenever it has work. In a simulation it is infinite."""
 

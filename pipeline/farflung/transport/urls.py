@@ -16,12 +16,6 @@ def redis_url(url: str | None) -> str | None:
     return _given(url, "FARFLUNG_REDIS") or None
 
 
-def require_redis_url(url: str | None) -> str:
-    if found := redis_url(url):
-        return found
-    raise UsageError("no Redis is given; set FARFLUNG_REDIS (or --redis, or redis=) to redis://host:6379")
-
-
 def _store_in_file() -> str:
     if not (path := os.environ.get("FARFLUNG_STORE_FILE", "").strip()):
         return ""
@@ -49,10 +43,8 @@ def _locate(url: str | os.PathLike[str] | None) -> Path | tuple[str, str, str]:
         raise UsageError(
             f"the store must be written {scheme}://bucket/prefix; credentials and the endpoint go in the environment"
         )
-    if scheme.lower() not in ("s3", "gs"):
-        raise UsageError(
-            f"a store cannot be a {scheme}:// URL; give s3://bucket/prefix, gs://bucket/prefix or a directory"
-        )
+    if scheme.lower() not in ("s3", "gs", "az"):
+        raise UsageError(f"a store cannot be a {scheme}:// URL; give s3://bucket/prefix, gs://, az:// or a directory")
     return scheme.lower(), bucket, "/".join(filter(None, folders))
 
 
@@ -73,6 +65,12 @@ def open_store(url: str | os.PathLike[str] | None, patience: Patience | None = N
         from farflung.transport.store.s3 import S3Store
 
         return S3Store(bucket, prefix, patience)
+    if scheme == "az":
+        try:
+            from farflung.transport.store.azure import AzureStore
+        except ImportError:
+            raise UsageError("an az:// store needs Azure's client; install Farflung with its [azure] extra") from None
+        return AzureStore(bucket, prefix, patience)
     try:
         from farflung.transport.store.gcs import GCSStore
     except ImportError:

@@ -11,7 +11,7 @@ from farflung.schema.errors import ConflictError, FarflungError, NotFoundError, 
 from farflung.schema.messages import ActionRecorded
 from farflung.schema.wire import check_name
 from farflung_services.status.models import Receipt
-from farflung_services.status.observer import BusView, Observer
+from farflung_services.status.observer import Observer
 from farflung_services.status.view import build_status
 
 _OBSTACLES = ("quorum_unreachable", "no_synchronizer")
@@ -99,15 +99,14 @@ class Operator:
 
     def _receipt(self, control: ControlState, changed: bool, message: str, *cautions: str) -> Receipt:
         """The action already holds, so nothing that goes wrong from here on may look like its failure."""
-        warnings, heard = list(cautions), None
+        warnings = list(cautions)
         try:
             if self._observer.channel:
                 self._observer.channel.announce(ActionRecorded(position=control.position))
         except FarflungError as error:
             warnings.append(f"{error}. The action is in the store, where everyone will find it")
-            heard = BusView("unreachable", str(error))
         try:
-            status = build_status(self._observer.observe(heard))
+            status = build_status(self._observer.observe())
             warnings += [alert.message for alert in status.warnings if alert.code in _OBSTACLES]
         except FarflungError as error:
             warnings.append(f"the action is in the store, but its effect on the quorum is unknown: {error}")

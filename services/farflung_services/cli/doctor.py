@@ -31,7 +31,7 @@ def doctor(
     from farflung_services.preflight.store_checks import check_store
 
     findings = []
-    for finding in chain(check_store(store, role.value, max_mb * 10**6), check_redis(redis, role.value)):
+    for finding in chain(check_store(store, role.value, max_mb * 10**6), check_redis(redis, role.value, store)):
         findings.append(finding)
         if not json:
             say(f"{finding.verdict:8} {finding.check:19} {finding.detail}")

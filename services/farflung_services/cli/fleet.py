@@ -32,7 +32,7 @@ def _fleet_of(store: str, file: "FleetFile | None" = None) -> "Fleet":
     from farflung_services.launch.fleet import Fleet
     from farflung_services.launch.state import Home
 
-    sites = [file.services, *(group for group in file.learners.values() if group.count)] if file else []
+    sites = [site for site in file.sites().values() if getattr(site, "count", 1)] if file else []
     return Fleet(Home(store_address(store)), note, {site.backend for site in sites})
 
 
@@ -79,6 +79,7 @@ def launch(
     json: JsonOption = False,
 ) -> None:
     """Start a run's services and learners. Repeating it changes only what the file has changed."""
+    from farflung_services.launch.credentials import fingerprint
     from farflung_services.launch.fleet_file import read_fleet_file
     from farflung_services.launch.launcher import OPERATOR_FILE, Launcher
 
@@ -88,20 +89,33 @@ def launch(
         _rehearse(file, fleet, json)
         return
     outcome, home = Launcher(file, fleet, author()).launch(wait_s), fleet.home
-    variables = home.folder / OPERATOR_FILE
+    variables, dashboard = home.folder / OPERATOR_FILE, home.state.dashboard
+    certificate = fingerprint(home.state.credentials) if dashboard.startswith("https") else None
     if json:
         print(
             dumps(
-                {"store": home.store, "dashboard": home.state.dashboard, "variables": str(variables)} | asdict(outcome)
+                {
+                    "store": home.store,
+                    "dashboard": dashboard or None,
+                    "fingerprint": certificate,
+                    "variables": str(variables),
+                }
+                | asdict(outcome)
             )
         )
     else:
         say(f"{len(outcome.started)} jobs started, {len(outcome.kept)} unchanged, {len(outcome.removed)} removed")
         token = f"#token={home.state.credentials['FARFLUNG_ADMIN_TOKEN']}" if sys.stdout.isatty() else ""
-        say(f"Dashboard: {home.state.dashboard}{token}")
+        say(
+            f"Dashboard: {dashboard}{token}"
+            if dashboard
+            else "Dashboard: run `farflung admin` here, after the next line"
+        )
+        if certificate:
+            say(f"A browser will warn of its certificate. Check that its SHA-256 fingerprint is {certificate}")
         say(f"For its tokens, and for commands such as `farflung status`:  . {shlex.quote(str(variables))}")
     for name, why in outcome.failed.items():
-        note(f"error: learners.{name} has not started, since {why}")
+        note(f"error: {file.groups().get(name, [name])[0]} has not started, since {why}")
     if outcome.failed:
         raise typer.Exit(1)
 
@@ -136,7 +150,7 @@ def fleet(
     found = _find(path, store)
     status, jobs = overview(found)
     serving = any(job.role == "services" and job.job == "running" for job in jobs)
-    dashboard = found.home.state.dashboard if serving else None
+    dashboard = found.home.state.dashboard or None if serving else None
     if json:
         summary = {"store": found.home.store, "state": status and status.state, "dashboard": dashboard}
         print(dumps(summary | {"jobs": [asdict(job) for job in jobs]}))

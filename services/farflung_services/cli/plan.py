@@ -123,6 +123,10 @@ def _costs(job: Job, found: Plan) -> list[tuple[str, str]]:
     rows = [
         ("a day, all learners", "{} down, {} of contributions and {} of saves up".format(*map(size, traffic))),
         ("egress a day", f"USD {found.egress_usd_per_day:,.2f}, {uploads}"),
+        (
+            "a day without Redis",
+            f"{found.slow_path_requests_per_day:,} more requests, for USD {found.slow_path_usd_per_day:,.2f}",
+        ),
     ]
     if (run := found.run) is None:
         unknown = "give --tokens and --tokens-per-step for its rounds, duration and cost"

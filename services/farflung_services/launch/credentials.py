@@ -4,7 +4,7 @@ import secrets
 from datetime import UTC, datetime, timedelta
 from importlib.resources import files
 from string import Template
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -16,7 +16,7 @@ CERTIFICATE, KEY = "FARFLUNG_TLS_CERTIFICATE", "FARFLUNG_TLS_KEY"
 TOKENS = ("FARFLUNG_ADMIN_TOKEN", "FARFLUNG_VIEWER_TOKEN")
 
 
-def _password(user: str) -> str:
+def password_of(user: str) -> str:
     return f"FARFLUNG_{user.upper()}_PASSWORD"
 
 
@@ -34,16 +34,22 @@ def generate() -> dict[str, str]:
     )
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    words = {name: secrets.token_hex(20) for name in (*map(_password, USERS), *TOKENS)}
+    words = {name: secrets.token_hex(20) for name in (*map(password_of, USERS), *TOKENS)}
     return words | {CERTIFICATE: quote(certificate.public_bytes(pem), safe=""), KEY: quote(private, safe="")}
 
 
 def redis_url(credentials: dict[str, str], user: str, address: str) -> str:
     """It trusts this one certificate and no authority. So the host's name, which comes later, does not matter."""
     trust = f"ssl_ca_data={credentials[CERTIFICATE]}&ssl_check_hostname=false"
-    return f"rediss://{user}:{credentials[_password(user)]}@{address}?{trust}"
+    return f"rediss://{user}:{credentials[password_of(user)]}@{address}?{trust}"
+
+
+def fingerprint(credentials: dict[str, str]) -> str:
+    """As a browser shows it."""
+    certificate = x509.load_pem_x509_certificate(unquote(credentials[CERTIFICATE]).encode())
+    return certificate.fingerprint(hashes.SHA256()).hex(":").upper()
 
 
 def redis_users(credentials: dict[str, str]) -> str:
     template = Template(files(__package__).joinpath("users.acl").read_text())
-    return template.substitute({f"{user.upper()}_PASSWORD": credentials[_password(user)] for user in USERS})
+    return template.substitute({f"{user.upper()}_PASSWORD": credentials[password_of(user)] for user in USERS})

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
+from farflung.ledger.buses.address import read_address
 from farflung.ledger.channel import DISMISSALS, Channel
 from farflung.ledger.ledger import Ledger
 from farflung.schema.errors import ConflictError, FarflungError, UnavailableError
 from farflung.transport.store.interface import QUICK
 from farflung_services.launch.backends import BACKENDS
 from farflung_services.launch.backends.interface import Activity, Backend
+from farflung_services.launch.credentials import CERTIFICATE
 from farflung_services.launch.jobs import SERVICES, Job
 from farflung_services.launch.spec import LEAVE_S, Report, last_report
 from farflung_services.launch.stage import Stage, read_stage
@@ -78,6 +81,17 @@ class Fleet:
     def report(self, name: str) -> Report | None:
         return last_report(self.log(name, RECENT_BYTES), self.home.state.jobs[name].ticket)
 
+    def follow_services(self) -> None:
+        """They may have come back on another machine. Their Redis's address in the bucket says where."""
+        state = self.home.state
+        with suppress(FarflungError):
+            now = urlsplit(read_address(Ledger.open(self.home.store, QUICK)) or "").hostname
+            if now and state.credentials.get(CERTIFICATE, "?") in state.redis:
+                was = urlsplit(state.redis).hostname
+                state.redis, state.dashboard = (
+                    url.replace(f"{was}:", f"{now}:", 1) for url in (state.redis, state.dashboard)
+                )
+
     def end(self, jobs: dict[str, Live]) -> None:
         """Learners leave properly, and only then do the services go, which merge their last work."""
         learners = {name: job for name, job in jobs.items() if name != SERVICES}
@@ -112,6 +126,7 @@ class Fleet:
                 time.sleep(1)
 
     def _dismiss(self, names: Collection[str]) -> bool:
+        self.follow_services()
         with suppress(FarflungError):  # this machine may have no way to Redis
             channel = Channel.open(self.home.state.redis, Ledger.open(self.home.store, QUICK))
             with closing(channel.bus):

@@ -21,11 +21,12 @@ from farflung_services.preflight.job import Job as PlanJob
 
 BackendName = Literal["local", "slurm", "skypilot"]
 REFERENCE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
-_SECRET_LOOKING = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|API_KEY|ACCESS_KEY)(_KEY|_ID)?$")
+SECRET_LOOKING = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|API_KEY|ACCESS_KEY)(_KEY|_ID)?$")
 _OURS = {"FARFLUNG_STORE", "FARFLUNG_REDIS", "FARFLUNG_LEARNER", "FARFLUNG_JOB"}
 _LEADING_COMMENTS = re.compile(r"\A\s*(#.*\s*)*")
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
-_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "srun", "mpirun"}
+_TABLES_OF_SITES = ("standby", "learners", "evaluators")
+_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "srun", "mpirun", "axolotl", "llamafactory-cli", "trl"}
 
 
 def _number(value: Any, whole: bool = True) -> Any:
@@ -77,7 +78,7 @@ def _variable(name: str) -> str:
 
 
 def _public(name: str) -> str:
-    if _SECRET_LOOKING.search(name):
+    if SECRET_LOOKING.search(name):
         raise ValueError(f'`env` is visible to others; export it, and write secrets = ["{name}"]')
     return name
 
@@ -138,6 +139,9 @@ class Site(Table):
     secrets: Annotated[dict[Variable, Annotated[str, AfterValidator(_reference)]], BeforeValidator(_named)] = {}
     """The job's variables, each with the name of the variable here that holds its value."""
     options: dict[str, Any] = {}
+    identity: Annotated[Label, Field(pattern=r"^[\w.@:/+-]*$")] = ""
+    """The machine's own, through which it reaches the store."""
+    file_mounts: dict[Text, Any] = {}
 
 
 class Services(Site):
@@ -178,20 +182,30 @@ class FleetFile(Table):
     learner_redis: Address | None = None
     settings: dict[str, Any] = {}
     services: Services = Services()
+    standby: dict[str, Services] = {}
     learners: dict[str, Group] = {}
+    evaluators: dict[str, Group] = {}
     plan: dict[str, Any] = {}
 
     def sites(self) -> dict[str, Site]:
         """By their keys in the file."""
-        return {"services": self.services} | {f"learners.{name}": group for name, group in self.learners.items()}
+        return {"services": self.services} | {
+            f"{kind}.{name}": site for kind in _TABLES_OF_SITES for name, site in getattr(self, kind).items()
+        }
 
-    def plan_job(self) -> PlanJob | None:
+    def groups(self) -> dict[str, tuple[str, Group]]:
+        """Those that have jobs, by name, each with its key."""
+        sites = self.sites().items()
+        return {key.partition(".")[2]: (key, site) for key, site in sites if isinstance(site, Group) and site.count}
+
+    def plan_job(self, group: Group | None = None) -> PlanJob | None:
+        """For the learners of this group, or of the largest."""
         if not self.plan:
             return None
-        largest = max(self.learners.values(), key=lambda group: group.nodes * group.ranks_per_node, default=None)
+        largest = group or max(self.learners.values(), key=lambda one: one.nodes * one.ranks_per_node, default=None)
         values: dict[str, Any] = {"learners": max(1, sum(group.count for group in self.learners.values()))}
         values |= {"ranks": largest.nodes * largest.ranks_per_node, "nodes": largest.nodes} if largest else {}
-        values["synchronizers"] = self.services.synchronizers
+        values["synchronizers"] = sum(site.synchronizers for site in (self.services, *self.standby.values()))
         known = PlanJob.__dataclass_fields__
         for key, value in self.plan.items():
             if key not in known:
@@ -234,11 +248,15 @@ def _located(fleet: FleetFile, folder: Path) -> FleetFile:
         return str((folder / path).resolve())
 
     def placed(site: Site) -> Site:
-        return site.model_copy(update={"workdir": absolute(site.workdir)})
+        mounts = {
+            target: absolute(os.path.expanduser(source)) if isinstance(source, str) and "://" not in source else source
+            for target, source in site.file_mounts.items()
+        }
+        return site.model_copy(update={"workdir": absolute(site.workdir), "file_mounts": mounts})
 
     store = fleet.store if "://" in fleet.store else absolute(fleet.store)
-    groups = {name: placed(group) for name, group in fleet.learners.items()}
-    return fleet.model_copy(update={"store": store, "services": placed(fleet.services), "learners": groups})
+    tables = {kind: {name: placed(site) for name, site in getattr(fleet, kind).items()} for kind in _TABLES_OF_SITES}
+    return fleet.model_copy(update={"store": store, "services": placed(fleet.services)} | tables)
 
 
 def _nearest(key: str, known: list[str]) -> str:
@@ -250,14 +268,14 @@ def _explain(failure: ValidationError) -> str:
     place = [str(part) for part in error["loc"] if part != "[key]"]
     key = ".".join(place)
     if error["type"] == "extra_forbidden":
-        table = (FleetFile, Services, Group)[len(place) - 1]
+        table = FleetFile if len(place) == 1 else Services if place[0] in ("services", "standby") else Group
         if len(place) > 1 and place[-1] in FleetFile.model_fields:
             return f"{key} belongs at the top of the file, above the first [table]"
         return f"{key} is unknown; did you mean {_nearest(place[-1], list(table.model_fields))}?"
     if error["type"] == "missing":
         return f"{key} is missing"
-    if place[0] == "learners" and error["type"] in ("dict_type", "model_type") and len(place) < 3:
-        return f"{key} is not a group; give each group a table with its name, such as [learners.europe]"
+    if place[0] in _TABLES_OF_SITES and error["type"] in ("dict_type", "model_type") and len(place) < 3:
+        return f"{key} is not a group; give each group a table with its name, such as [{place[0]}.europe]"
     return f"{key} is wrong: {error['msg'].removeprefix('Value error, ').replace('Input should', 'it must')}"
 
 
@@ -268,19 +286,23 @@ def _check(fleet: FleetFile) -> None:
     except UsageError as error:
         raise UsageError(f"settings: {error}") from None
     fleet.plan_job()
-    if settings.single_synchronizer and fleet.services.synchronizers > 1:
-        raise UsageError("services.synchronizers must be 1, since settings.single_synchronizer is true")
+    if settings.single_synchronizer and (fleet.services.synchronizers > 1 or fleet.standby):
+        raise UsageError(
+            "services.synchronizers must be 1, with no standby, since settings.single_synchronizer is true"
+        )
     if fleet.learner_redis and not fleet.redis:
         raise UsageError("learner_redis needs redis too; leave both out, and launch starts a Redis")
     for key, site in fleet.sites().items():
         _check_site(key, site, fleet)
-    for name, group in fleet.learners.items():
-        _check_group(name, group)
+        if isinstance(site, Group):
+            _check_group(key, site)
+    for name in fleet.standby:
+        check_name(f"standby-{name}", "job name")
+    if twice := sorted(fleet.learners.keys() & fleet.evaluators.keys()):
+        raise UsageError(f"evaluators.{twice[0]} has the name of a group of learners; give it another")
     services, backends = fleet.services, {group.backend for group in fleet.learners.values() if group.count}
     if services.backend == "skypilot" and services.host:
         raise UsageError("services.host is for SkyPilot to choose; leave it out")
-    if services.backend == "slurm" and not services.host:
-        raise UsageError("services.host is missing; name the node to run on, so that the address outlasts a requeue")
     if services.backend == "local" and "skypilot" in backends and not (services.host or fleet.redis):
         raise UsageError("services.host is missing; give the name by which the clouds reach this machine")
 
@@ -292,8 +314,13 @@ def _check_site(key: str, site: Site, fleet: FleetFile) -> None:
         raise UsageError(f"{key}.options is for Slurm and SkyPilot; the backend local has none")
     if site.backend == "skypilot" and "$" in site.workdir:
         raise UsageError(f"{key}.workdir holds a '$', which SkyPilot would expand; rename the folder")
-    if site.backend == "skypilot" and not re.match("(?i)(s3|gs)://", fleet.store):
+    if site.backend == "skypilot" and not re.match("(?i)(s3|gs|az)://", fleet.store):
         raise UsageError(f"store is a directory, which the machines of {key} cannot reach; give a bucket")
+    if site.file_mounts and site.backend != "skypilot":
+        raise UsageError(f"{key}.file_mounts is for SkyPilot; here the job sees this machine's files, or use `setup`")
+    for source in site.file_mounts.values():
+        if isinstance(source, str) and "://" not in source and not Path(source).exists():
+            raise UsageError(f"{key}.file_mounts names {source}, which does not exist")
     if site.backend == "slurm":
         _check_sbatch_options(key, site.options)
 
@@ -306,8 +333,8 @@ def _check_sbatch_options(key: str, options: dict[str, Any]) -> None:
             raise UsageError(f'{key}.options.{option} must be a long option of sbatch, such as time = "2-0"')
 
 
-def _check_group(name: str, group: Group) -> None:
-    key = f"learners.{name}"
+def _check_group(key: str, group: Group) -> None:
+    name = key.partition(".")[2]
     try:
         check_name(f"{name}-{group.count}", "learner name")
     except UsageError as error:

@@ -11,11 +11,11 @@ from farflung.transport.store.interface import QUICK
 from farflung.transport.urls import open_store
 from farflung_services.admin.actions import Operator
 from farflung_services.launch import credentials
-from farflung_services.launch.fleet import Fleet, Live
+from farflung_services.launch.fleet import RECENT_BYTES, Fleet, Live
 from farflung_services.launch.fleet_file import FleetFile
-from farflung_services.launch.jobs import SERVICES, USUAL_PORTS, Job, Jobs, is_private, learner_names, services_host
+from farflung_services.launch.jobs import SERVICES, USUAL_PORTS, Job, Jobs, is_private, learner_names
 from farflung_services.launch.shell import exports
-from farflung_services.launch.spec import Report
+from farflung_services.launch.spec import Report, last_host
 from farflung_services.launch.stage import Stage, read_stage
 from farflung_services.local.bus import free_port
 from farflung_services.status.observer import Observer
@@ -36,14 +36,18 @@ class Outcome:
 class Launcher:
     def __init__(self, file: FleetFile, fleet: Fleet, author: str, dry_run: bool = False) -> None:
         self._file, self._fleet, self._home, self._author = file, fleet, fleet.home, author
-        self._jobs, self._outcome = Jobs(file, fleet.home.store, dry_run), Outcome()
-        self._groups = [name for name, group in file.learners.items() if group.count]
+        self._jobs, self._outcome = Jobs(file, fleet.home.store, fleet.tell if dry_run else None), Outcome()
+        self._groups = file.groups()
 
     def wanted(self) -> list[Job]:
         """For a dry run, which asks no backend."""
         state = self._home.state.model_copy(update={"credentials": credentials.generate()})
-        learners = (job for name in self._groups for job in self._jobs.learners(name, state, "services"))
-        return [self._jobs.services(state), *learners]
+        learners = (job for name in self._groups for job in self._jobs.of_group(name, state))
+        return [
+            self._jobs.services(state),
+            *(self._jobs.standby(name, state) for name in self._file.standby),
+            *learners,
+        ]
 
     def launch(self, wait_s: float) -> Outcome:
         for key, site in self._file.sites().items():
@@ -54,11 +58,14 @@ class Launcher:
             self._live = self._fleet.live()
             self._require_known_jobs()
             self._prepare_run()
-            wanted = {SERVICES}
-            for name in self._groups:
-                wanted |= {f"{name}-check", *learner_names(name, self._file.learners[name])}
+            wanted = {SERVICES, *(f"standby-{name}" for name in self._file.standby)}
+            for name, (_, group) in self._groups.items():
+                wanted |= {f"{name}-check", *learner_names(name, group)}
             self._remove([name for name in self._home.state.jobs if name not in wanted])
-            self._start_learners(self._start_services())
+            self._start_services()
+            for name in self._file.standby:
+                self._try(f"standby-{name}", [self._jobs.standby(name, self._home.state)])
+            self._start_groups()
         return self._outcome
 
     def _require_known_jobs(self) -> None:
@@ -135,27 +142,29 @@ class Launcher:
             if job.spec.role != "check":
                 (self._outcome.started if is_new else self._outcome.kept).append(job.name)
 
-    def _start_services(self) -> str:
-        """Returns the address of their Redis."""
-        state, site, host = self._home.state, self._file.services, services_host(self._file)
+    def _start_services(self) -> None:
+        state, site = self._home.state, self._file.services
         state.credentials = state.credentials or credentials.generate()
         if site.backend == "local" and state.ports is None:
             state.ports = (_usual_or_free(USUAL_PORTS[0]), _usual_or_free(USUAL_PORTS[1]))
-        job, backend = self._jobs.services(state), self._fleet.backend(site.backend)
-        was_ready = self._is_current(job) and bool(state.dashboard)
-        state.dashboard = state.dashboard if was_ready else ""
+        job = self._jobs.services(state)
+        was_ready = self._is_current(job) and bool(state.redis)
+        state.redis = state.redis if was_ready else ""
         self._ensure([job])
         if not was_ready:
             self._await_services(job)
-        address = backend.address(host, job.spec.redis_port) if job.spec.redis_port else ""
-        state.redis = self._jobs.redis or credentials.redis_url(state.credentials, "service", address)
-        state.dashboard = f"http{'' if is_private(host) else 's'}://{backend.address(host, job.spec.admin_port)}/"
+            spec, host = job.spec, last_host(self._fleet.log(SERVICES, RECENT_BYTES), state.jobs[SERVICES].ticket)
+            state.redis = self._jobs.redis or credentials.redis_url(
+                state.credentials, "service", f"{host}:{spec.redis_port}"
+            )
+            is_open = spec.admin_port in spec.open_ports
+            state.dashboard = f"http{'s' * is_open}://{host}:{spec.admin_port}/" if is_open or is_private(host) else ""
         self._home.save()
+        secrets, env = self._jobs.way_to_redis(state, "service")
         tokens = {name: state.credentials[name] for name in credentials.TOKENS}
         self._home.write(
-            OPERATOR_FILE, exports({"FARFLUNG_STORE": state.store, "FARFLUNG_REDIS": state.redis} | tokens)
+            OPERATOR_FILE, exports({"FARFLUNG_STORE": state.store, "FARFLUNG_REDIS": ""} | secrets | env | tokens)
         )
-        return address
 
     def _await_services(self, job: Job) -> None:
         while (report := self._verdict(job, "ready")) is None:
@@ -164,14 +173,14 @@ class Launcher:
             raise FarflungError(f"the services did not start: {report.detail}")
         self._warn(SERVICES, report)
 
-    def _start_learners(self, address: str) -> None:
+    def _start_groups(self) -> None:
         """Each group starts once its own check has passed, so that one site's queue holds up no other."""
         state, waiting = self._home.state, {}
-        for name in self._groups:
-            check = self._jobs.check(name, state, address)
-            needed = self._file.learners[name].check and check.digest not in state.checked
+        for name, (_, group) in self._groups.items():
+            check = self._jobs.check(name, state)
+            needed = group.check and check.digest not in state.checked
             if not needed:
-                self._try(name, self._jobs.learners(name, state, address))
+                self._try(name, self._jobs.of_group(name, state))
             elif self._try(name, [check]):
                 waiting[name] = check
         while waiting:
@@ -187,7 +196,7 @@ class Launcher:
                 self._warn(name, report)
                 state.checked.add(check.digest)
                 self._home.save()
-                self._try(name, self._jobs.learners(name, state, address))
+                self._try(name, self._jobs.of_group(name, state))
 
     def _try(self, group: str, jobs: list[Job]) -> bool:
         try:

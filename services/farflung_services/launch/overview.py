@@ -46,6 +46,7 @@ def overview(fleet: Fleet) -> tuple[Status | None, list[JobStatus]]:
         except FarflungError as error:
             fleet.tell(f"warning: {error}")
             silent.add(backend)
+    fleet.follow_services()
     status, submissions = run_status(fleet, bool(live)), fleet.home.state.jobs
     learners = {learner.name: learner for learner in status.learners} if status else {}
 

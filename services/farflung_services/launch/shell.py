@@ -7,6 +7,16 @@ from collections.abc import Mapping
 from string import Template
 
 _BASH = ("bash", "--norc")
+_CHECKS = """
+fail() { echo "the command's $1"; exit 1; }
+type -P -- "$1" >/dev/null || fail "program, '$1', is not on the job's PATH or not executable"
+for word in "${@:2}"; do
+    [[ $word != *.py || -e $word ]] || fail "script, '$word', is not in $PWD"
+    [[ $word == -* ]] || break
+done
+[[ ${1##*/} != python* ]] || for package in torch farflung; do
+    "$1" -c "import importlib.util as u; exit(not u.find_spec('$package'))" || fail "Python, '$1', lacks $package"
+done"""
 _HOME = re.compile(r"~[\w.-]*(/|$)")
 
 
@@ -27,9 +37,10 @@ def run_command(text: str) -> list[str]:
     return [*_BASH, "-c", f"set -u; exec {text}"]
 
 
-def find_program(text: str) -> list[str]:
-    """A command that fails, and prints the program's name, if `run_command` would not find the program."""
-    return [*_BASH, "-c", f'set -- {text}\ntype -P -- "$1" >/dev/null || {{ printf %s "$1"; exit 1; }}']
+def examine_command(text: str) -> list[str]:
+    """A command that fails, and says why, if `run_command` would lack a variable, the program or its script."""
+    ranks = ": ${RANK=0} ${LOCAL_RANK=0} ${WORLD_SIZE=1} ${LOCAL_WORLD_SIZE=1} ${MASTER_ADDR=} ${MASTER_PORT=}"
+    return [*_BASH, "-c", f"exec 2>&1; {ranks}; set -u; set -- {text}{_CHECKS}"]
 
 
 def check_variables(text: str) -> str:

@@ -5,9 +5,10 @@ from typing import Literal, NamedTuple, cast
 
 from pydantic import BaseModel, ConfigDict
 
-Role = Literal["services", "check", "learner"]
+Role = Literal["services", "check", "learner", "evaluator"]
 JobState = Literal["starting", "ready", "passed", "finished", "dismissed", "stopped", "failed"]
 
+LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
 FAILED, TERMINATED = 3, 143
 """An agent's exit statuses."""
 LEAVE_S = 75.0
@@ -34,6 +35,16 @@ class JobSpec(BaseModel):
     redis_port: int = 0
     """0 if the fleet has a Redis of its own."""
     admin_port: int = 0
+    """0 for a standby."""
+    admin_bind: str = ""
+    host: str = ""
+    """By which the other sites reach the services. If it is empty, the agent finds out."""
+    spot: bool = False
+
+    @property
+    def open_ports(self) -> list[int]:
+        listening = ((self.redis_port, self.bind), (self.admin_port, self.admin_bind))
+        return [port for port, bind in listening if port and bind == EVERYWHERE]
 
 
 class Report(NamedTuple):
@@ -48,3 +59,11 @@ def last_report(log: str, ticket: str) -> Report | None:
     """Every backend keeps a job's output, even after it has forgotten the job."""
     found = re.findall(rf"farflung job {ticket} (\w+): ?(.*)", log)
     return Report(cast(JobState, found[-1][0]), found[-1][1].strip()) if found else None
+
+
+def host_line(ticket: str, host: str) -> str:
+    return f"farflung host of {ticket} is {host}"
+
+
+def last_host(log: str, ticket: str) -> str:
+    return "".join(re.findall(host_line(ticket, r"([\w.-]+)"), log)[-1:])

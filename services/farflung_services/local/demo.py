@@ -13,6 +13,7 @@ from farflung.schema.control import AdminAction, Checkpoint
 from farflung.schema.errors import ConflictError, FarflungError, UnavailableError, UsageError
 from farflung.schema.settings import Settings, parse_settings
 from farflung.schema.wire import Frozen
+from farflung.transport.redaction import redact
 from farflung.transport.store.interface import QUICK
 from farflung.transport.urls import open_store
 from farflung_services.local import bus
@@ -81,7 +82,7 @@ def run_demo(plan: Plan, display: Display) -> Result:
     folder = _fresh_folder()
     ledger = ledger or _new_run(str(folder), settings)
     with local_stack(ledger, plan.redis, folder / "logs", plan.admin_port) as stack:
-        where = stack.observer.channel.bus.url if plan.redis and stack.observer.channel else f"embedded {bus.kind()}"
+        where = redact(stack.redis) if plan.redis and stack.observer.channel else f"embedded {bus.kind()}"
         display.tell(f"Store: {ledger.store.url}\nBus: {where}\nLogs: {stack.logs}\nDashboard: {stack.dashboard}")
         chaos = _start(plan, stack, display)
         status, processes = _follow(stack, chaos, display)

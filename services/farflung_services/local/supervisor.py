@@ -34,7 +34,7 @@ class Child:
     """
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str], write: Callable[[str], None]) -> None:
-        self.name, self._command, self._env, self._write = name, command, env, write
+        self.name, self.command, self._env, self._write = name, command, env, write
         self.crashes = 0
         """In a row."""
         self.start()
@@ -43,7 +43,7 @@ class Child:
         self._mark = os.urandom(8).hex()
         try:
             self._process = subprocess.Popen(
-                self._command,
+                self.command,
                 env={"PYTHONUNBUFFERED": "1", **self._env, _MARK: self._mark},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -53,7 +53,7 @@ class Child:
                 start_new_session=True,
             )
         except OSError as error:
-            raise UsageError(f"cannot run {self._command[0]!r}: {error.strerror}") from None
+            raise UsageError(f"cannot run {self.command[0]!r}: {error.strerror}") from None
         lifeline = [*_LIFELINE, str(self._process.pid)]
         self._lifeline = subprocess.Popen(lifeline, stdin=subprocess.PIPE, start_new_session=True)
         self._started_at, self._restart_at = time.monotonic(), math.inf

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from farflung.ledger.buses.bucket import LIST_S
 from farflung.protocol.learner.replica import TRANSFERS, most_buffers
 from farflung.schema.choices import CODEC_CHOICES
 from farflung.schema.errors import UsageError
 from farflung.schema.layout import default_fragments
 from farflung.schema.settings import Settings
+from farflung.transport.runtime import Timing
 from farflung_services.preflight import transfers
 from farflung_services.preflight.bucket import bucket_bytes, save_bytes
 from farflung_services.preflight.budget import Budget, Traffic, make_budget
@@ -22,6 +24,7 @@ ROUND_TRIPS = 4
 """In a recommended interval. Two would just fit the overlap, but the steps taken during one are worth less."""
 NEARLY = 1.5
 """More fragments mean more requests, so the fewest that come this near to the shortest interval are enough."""
+USD_A_READ, USD_A_WRITE = 0.4e-6, 5e-6
 BASE_BYTES = 75e6
 """Clients, threads and their buffers."""
 UPDATES_ON_DISK = 16
@@ -96,8 +99,20 @@ class Plan:
     egress_usd_per_day: float
     """Downloads and uploads."""
     upload_usd_per_day: float
+    slow_path_requests_per_day: int
+    """To the store, for messages, if no process has Redis."""
+    slow_path_usd_per_day: float
     run: Budget | None
     """Needs `total_tokens` and the tokens in a step."""
+
+
+def _slow_path_requests(job: Job, interval_s: float) -> tuple[float, float]:
+    """Reads and writes a day. A learner reads the synchronizers' mailboxes, and a synchronizer everyone's."""
+    timing, learners, services = Timing(), job.learners, job.synchronizers
+    beat_s = max(timing.bucket_s, min(timing.longest_beat_s, interval_s / timing.beats_per_interval))
+    reads = (learners * services + services * (learners + services - 1)) / timing.bucket_s
+    writes = learners / beat_s + services / timing.renew_s + (learners + 2 * services) / LIST_S
+    return reads * DAY_S, writes * DAY_S
 
 
 def _choose_fragments(job: Job, settings: Settings) -> int:
@@ -157,6 +172,7 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
     join_bytes = 4 * job.parameters + down * fragments + save
     intervals = job.learners * DAY_S / interval_s
     sent, received = intervals * up * fragments, intervals * down * fragments
+    reads, writes = _slow_path_requests(job, interval_s)
     saved = intervals * save / max(1, settings.save_every)
     rate, rate_set_by = transfers.transfer_rate(job, max(up, down))
     isotropy, tokens = rounds.isotropy, job.tokens_per_step
@@ -208,6 +224,8 @@ def make_plan(job: Job, settings: Settings, fixed_interval: bool = False) -> Pla
         bytes_down_per_day=round(received),
         egress_usd_per_day=(received * job.egress_usd_per_gb + (sent + saved) * job.upload_usd_per_gb) / 1e9,
         upload_usd_per_day=(sent + saved) * job.upload_usd_per_gb / 1e9,
+        slow_path_requests_per_day=round(reads + writes),
+        slow_path_usd_per_day=reads * USD_A_READ + writes * USD_A_WRITE,
         run=make_budget(rounds, sync_every, useful, Traffic(2 * weights_s, join_bytes, save, in_bucket)),
     )
 

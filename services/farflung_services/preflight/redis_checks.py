@@ -2,26 +2,46 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import redis
 
+from farflung.ledger.buses.address import found_url
 from farflung.ledger.channel import ANNOUNCEMENTS, LEARNERS, PROGRESS, SYNCHRONIZERS
+from farflung.ledger.ledger import Ledger
 from farflung.schema.errors import AccessError, FarflungError
 from farflung.transport.bus.redis_bus import RedisBus
-from farflung.transport.urls import require_redis_url
+from farflung.transport.store.interface import QUICK
+from farflung.transport.urls import redis_url
 from farflung_services.preflight.findings import Finding, Role, failure, latency, tls
 
 NAMESPACE = "doctor"
 OLDEST = 7
+_SLOW = "so messages will take the slow path, through the bucket"
 
 
-def check_redis(url: str | None, role: Role) -> Iterator[Finding]:
+def check_redis(url: str | None, role: Role, store: str | None = None) -> Iterator[Finding]:
+    """A site can do without a Redis that nobody has named to it."""
+    if given := redis_url(url):
+        yield from _check(given, role)
+        return
+    found = None
+    with suppress(FarflungError):  # the store's own checks say why
+        found = found_url(Ledger.open(store, QUICK))
+    none = Finding(
+        "Redis reach", "failed", "none is given, and the run names none", "set FARFLUNG_REDIS, or start a synchronizer"
+    )
+    for finding in _check(found, role) if found else [none]:
+        is_away = (finding.check, finding.verdict) == (none.check, none.verdict)
+        yield replace(finding, verdict="warning", detail=f"{finding.detail}, {_SLOW}") if is_away else finding
+
+
+def _check(address: str, role: Role) -> Iterator[Finding]:
     name = "Redis reach"
     try:
-        address = require_redis_url(url)
         with closing(RedisBus(address, NAMESPACE)) as bus:
             with bus.translated(), suppress(redis.exceptions.NoPermissionError):
                 bus.client.ping()

@@ -20,8 +20,21 @@ _MARK = b"farflung doctor"
 _POLICY = "give these credentials the policy in infra/aws/policies/{}.json, for this bucket and prefix"
 
 # Fixed names that no reader looks for, so that a site that may not delete them leaves each only once.
-_LEARNER_WRITES = ("contributions/doctor", "claims/doctor", keys.initial("doctor", "probe"), keys.SAVES + "doctor")
-_SERVICE_WRITES = ("commits/doctor", "admin/doctor", "updates/doctor", "snapshots/doctor", keys.PROBES + "doctor")
+_LEARNER_WRITES = (
+    keys.on_bus(keys.LEARNERS, "doctor"),
+    "contributions/doctor",
+    "claims/doctor",
+    keys.initial("doctor", "probe"),
+    keys.SAVES + "doctor",
+)
+_SERVICE_WRITES = (
+    keys.on_bus(keys.SERVICES, "doctor"),
+    "commits/doctor",
+    "admin/doctor",
+    "updates/doctor",
+    "snapshots/doctor",
+    keys.PROBES + "doctor",
+)
 _SERVICE_DELETES = ("contributions", "updates", "snapshots", "initial", "saves", "probes")
 
 

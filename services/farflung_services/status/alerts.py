@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from farflung.protocol.coordinator.interval import ENOUGH_ROUNDS, FEW_ROUNDS, run_steps
 from farflung.protocol.coordinator.rounds import LAST_ROUND_S
-from farflung.protocol.liveness import patience_s
+from farflung.protocol.liveness import is_live, patience_s
 from farflung.protocol.same_data import SAME_DATA, with_same_data
 from farflung_services.status.history import RECENT_ROUNDS
 from farflung_services.status.learners import eligible
@@ -45,16 +45,25 @@ def listed(names: Sequence[object]) -> str:
 
 
 def _bus(seen: Observation) -> Iterator[Alert]:
+    heard, settings = seen.heard, seen.control.settings
+    slow = [(beat.learner, beat.slow_path) for age_s, beat in heard.learners if is_live(beat, age_s, settings)]
+    slow += [(f"synchronizer {lease.synchronizer}", lease.slow_path) for _, lease in heard.leases]
+    if reasons := {name: reason for name, reason in slow if reason}:
+        first = next(iter(reasons))
+        message = f"on the slow path, through the bucket: {listed(list(reasons))} ({first}: {reasons[first]})"
+        yield Alert(code="slow_path", critical=False, message=message)
+    if heard.audible:
+        return
     if seen.heard.state == "unreachable":
         message = f"{seen.heard.problem}. Only what the store holds is shown"
         yield Alert(code="bus_unreachable", critical=not seen.finished, message=message)
     elif seen.heard.state == "not given" and not seen.finished:
-        message = "no Redis is given, so only what the store holds is shown; set FARFLUNG_REDIS or --redis"
+        message = "no Redis is given or found, so only what the store holds is shown; set FARFLUNG_REDIS or --redis"
         yield Alert(code="bus_not_given", critical=False, message=message)
 
 
 def _synchronizers(seen: Observation, fragments: list[FragmentStatus]) -> Iterator[Alert]:
-    if seen.heard.state != "ok":
+    if not seen.heard.audible:
         return
     if not seen.heard.leases:
         yield Alert(code="no_synchronizer", critical=True, message="no synchronizer is alive; start `farflung sync`")

@@ -63,7 +63,7 @@ def _hold(seen: Observation, name: str) -> tuple[LearnerState, str] | None:
 
 def _unheard(seen: Observation, name: str) -> dict[str, Any]:
     """The records do not say who has left, so one that Redis has forgotten is not called lost."""
-    silence = "Redis holds no word of it" if seen.heard.state == "ok" else "nothing can be heard without Redis"
+    silence = "Redis holds no word of it" if seen.heard.audible else "nothing can be heard without Redis"
     state, detail = ("left", "") if seen.finished else _hold(seen, name) or ("unknown", silence)
     return {"state": state, "detail": detail}
 
@@ -97,6 +97,7 @@ def _heard(seen: Observation, age_s: float, heartbeat: Heartbeat) -> dict[str, A
         "state": state,
         "detail": detail,
         "problem": "" if state in ("lost", "left") else "; ".join(map(_describe_fault, heartbeat.faults)),
+        "slow_path": heartbeat.slow_path,
         "region": heartbeat.about.region,
         "host": heartbeat.about.host,
         "incarnation": heartbeat.incarnation,
@@ -120,5 +121,5 @@ def _heard(seen: Observation, age_s: float, heartbeat: Heartbeat) -> dict[str, A
 
 def eligible(seen: Observation, learners: list[LearnerStatus]) -> list[LearnerStatus]:
     """Those who can fill a quorum, or soon will. Without the bus, all whom the admin chain does not rule out."""
-    states = ("joining", "active") if seen.heard.state == "ok" else ("unknown",)
+    states = ("joining", "active") if seen.heard.audible else ("unknown",)
     return [one for one in learners if one.state in states and one.weight > 0]

@@ -52,7 +52,7 @@ class _Snapshot(Collector):
         yield from _gauge("store_up", "Whether the store answered.", self._status is not None)
         if self._status:
             yield from _recorded(self._status)
-        if self._status and self._status.bus == "ok":
+        if self._status and self._status.eligible is not None:
             yield from _live(self._status)
             yield from _each_learner(self._status)
 

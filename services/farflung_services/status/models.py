@@ -16,6 +16,7 @@ BusState = Literal["ok", "unreachable", "not given"]
 AlertCode = Literal[
     "bus_unreachable",
     "bus_not_given",
+    "slow_path",
     "no_synchronizer",
     "synchronizer_problem",
     "quorum_unreachable",
@@ -63,6 +64,7 @@ class LearnerStatus(Frozen):
     state: LearnerState
     detail: str = Field("", description="Its phase while it joins or leaves, or why it is not active.")
     problem: str = Field("", description="What it reports as failing, such as its uploads.")
+    slow_path: str = Field("", description="Why its messages go through the bucket, if they do.")
     held: bool = Field(False, description="Paused or quarantined in the admin chain, whether or not it is live.")
     weight: float = 1.0
     region: str = ""
@@ -110,6 +112,7 @@ class SynchronizerStatus(Frozen):
     heard_s_ago: float
     fragments: tuple[int, ...]
     problem: str
+    slow_path: str = ""
 
 
 class DataStatus(Frozen):

@@ -11,7 +11,7 @@ from farflung.ledger.ledger import FENCE_S, Ledger
 from farflung.protocol.liveness import is_live
 from farflung.schema.control import ControlState
 from farflung.schema.data import DataPlan, LeaseTable
-from farflung.schema.errors import CorruptError, FarflungError
+from farflung.schema.errors import CorruptError, FarflungError, NotFoundError
 from farflung.schema.messages import Heartbeat, Lease, RoundView
 from farflung.schema.records import Commit, Manifest
 from farflung.transport.store.interface import QUICK
@@ -32,9 +32,14 @@ class BusView:
     learners: list[tuple[float, Heartbeat]] = field(default_factory=list)
     leases: list[tuple[float, Lease]] = field(default_factory=list)
 
+    @property
+    def audible(self) -> bool:
+        """Whether it shows the run's processes. They may be heard in the bucket where Redis is away."""
+        return self.state == "ok" or bool(self.learners or self.leases)
+
     def owners(self) -> dict[int, tuple[float, Lease, RoundView]]:
         """During a handover two leases name a fragment. The sound synchronizer's counts, and then the newer."""
-        ranked = sorted(self.leases, key=lambda post: (not post[1].problem, -post[0]))
+        ranked = sorted(self.leases, key=lambda post: (not post[1].problem, not post[1].slow_path, -post[0]))
         return {view.fragment: (age_s, lease, view) for age_s, lease in ranked for view in lease.rounds}
 
 
@@ -58,9 +63,12 @@ class Observation:
 class Observer:
     """Safe to share between threads. It keeps only commit records, which never change, and a bounded number."""
 
-    def __init__(self, ledger: Ledger, channel: Channel | None, parallel: bool = True) -> None:
-        """Without `parallel`, records are read one by one in the calling thread, as a simulation needs."""
-        self.ledger, self.channel = ledger, channel
+    def __init__(self, ledger: Ledger, channel: Channel | None, parallel: bool = True, given: bool = True) -> None:
+        """Without `parallel`, records are read one by one in the calling thread, as a simulation needs.
+
+        `given` says whether a person has named the Redis.
+        """
+        self.ledger, self.channel, self._given = ledger, channel, given
         self._pool = ThreadPoolExecutor(16, thread_name_prefix="farflung-status")
         self._map: Callable[..., Iterator[Any]] = self._pool.map if parallel else map
         self._kept: tuple[dict[tuple[int, int], Entry | None], Recent] = ({}, Recent([]))
@@ -70,7 +78,7 @@ class Observer:
     @classmethod
     def open(cls, store: str | None, redis: str | None) -> "Observer":
         ledger, url = Ledger.open(store, QUICK), redis_url(redis)
-        return cls(ledger, Channel.open(url, ledger, BUS_TIMEOUT_S) if url else None)
+        return cls(ledger, Channel.open(url, ledger, BUS_TIMEOUT_S), given=bool(url))
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -83,9 +91,16 @@ class Observer:
         try:
             # A synchronizer's farewell is a lease with room for nothing.
             leases = [(age_s, lease) for age_s, lease in self.channel.leases() if lease.capacity or lease.problem]
-            return BusView("ok", learners=self.channel.learners(), leases=leases)
+            learners, failure = self.channel.learners(), self.channel.bus.error
         except FarflungError as error:
-            return BusView("unreachable", str(error))
+            leases, learners, failure = [], [], self.channel.bus.error or error
+        if failure is None:
+            return BusView("ok", learners=learners, leases=leases)
+        # While the synchronizers have Redis, the bucket shows only the few learners that do not.
+        if not (any(lease.slow_path for _, lease in leases) if leases else any(not age_s for age_s, _ in learners)):
+            leases, learners = [], []
+        is_missed = self._given or (bool(leases or learners) and not isinstance(failure, NotFoundError))
+        return BusView("unreachable" if is_missed else "not given", str(failure), learners, leases)
 
     def observe(self, heard: BusView | None = None) -> Observation:
         """Raises if the store does not answer. A bus that does not is part of the result."""

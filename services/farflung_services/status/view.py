@@ -34,7 +34,7 @@ def build_status(seen: Observation) -> Status:
     done = tally(work, seen.plan)
     progress = run_share(done, settings.total_tokens, seen.plan)
     tokens = max(work.tokens, _forecast_tokens(seen))
-    speed = sum(one.tokens_per_s or 0.0 for one in learners) if heard.state == "ok" else None
+    speed = sum(one.tokens_per_s or 0.0 for one in learners) if heard.audible else None
     tokens_left = max(0.0, work.tokens / progress - tokens) if progress else settings.total_tokens
     losses = [one.loss for one in learners if one.state == "active" and one.loss is not None]
     totals = [heartbeat.totals for _, heartbeat in heard.learners]
@@ -68,7 +68,7 @@ def build_status(seen: Observation) -> Status:
         rounds=sum(head.version for head in seen.heads),
         last_commit_s_ago=min((max(0.0, seen.time - head.time) for head in seen.heads if head.version), default=None),
         quorum=settings.quorum,
-        eligible=len(eligible(seen, learners)) if heard.state == "ok" else None,
+        eligible=len(eligible(seen, learners)) if heard.audible else None,
         settings=settings,
         checkpoints=tuple(seen.control.checkpoints.values()),
         learners=tuple(learners),
@@ -79,6 +79,7 @@ def build_status(seen: Observation) -> Status:
                 heard_s_ago=age_s,
                 fragments=tuple(view.fragment for view in lease.rounds),
                 problem=lease.problem,
+                slow_path=lease.slow_path,
             )
             for age_s, lease in heard.leases
         ),
@@ -105,7 +106,7 @@ def _fragments(seen: Observation) -> Iterator[FragmentStatus]:
         index = head.fragment
         if index in seen.control.sealed:
             yield _fragment(head, phase="finished", reason=f"fragment {index} has had its last round")
-        elif seen.heard.state != "ok":
+        elif not seen.heard.audible:
             yield _fragment(head, phase="unknown", reason=f"fragment {index}'s round cannot be seen without Redis")
         elif index not in owners:
             yield _fragment(head, phase="unowned", reason=f"fragment {index} waits for a synchronizer")
@@ -151,7 +152,7 @@ def _state(
         return "waiting", f"it starts when {control.settings.start_learners} learners have joined; {joined} are here"
     if critical:
         return "waiting", critical[0].message
-    if seen.heard.state != "ok":
+    if not seen.heard.audible:
         age_s = max(0.0, seen.time - max(head.time for head in seen.heads))
         return "running" if age_s < _LATELY_S else "waiting", f"the last commit was {age_s:,.0f} s ago"
     if control.end:

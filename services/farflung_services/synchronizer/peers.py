@@ -38,7 +38,7 @@ class Peers:
 
     def renew(self, lease: Lease) -> None:
         try:
-            self._channel.renew(lease.model_copy(update={"lasts_s": self._lasts_s()}))
+            lease = self._channel.renew(lease.model_copy(update={"lasts_s": self._lasts_s()}))
             leases = self._channel.leases()
         except Exception:
             self._seen = {name: (self._runtime.now(), other) for name, (_, other) in self._seen.items()}
@@ -68,6 +68,7 @@ class Peers:
         leases = [lease for _, lease in self._seen.values()]
         last_resort = share_fragments(fragments, {lease.synchronizer: lease.reserve for lease in leases})
         owners = last_resort | share_fragments(fragments, {lease.synchronizer: lease.capacity for lease in leases})
+        owners |= share_fragments(fragments, {one.synchronizer: one.capacity for one in leases if not one.slow_path})
         mine = {index for index, owner in owners.items() if owner == name}
         return mine or {index for index in held if index not in owners}
 

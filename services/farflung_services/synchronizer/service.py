@@ -115,6 +115,7 @@ class Synchronizer:
         driver.tell(*known)
         self._driver = driver
         self._recorder = Recorder(ledger, self.name, self._driver, self._health)
+        self._channel.bus.serve()
         self._poller = ledger.runtime.spawn("poll", self._poll)
         turns = {"listen": self._listen, "lease": self._renew, "tick": self._tick, "record": self._recorder.turn}
         self._workers = [self._poller, *(ledger.runtime.spawn(name, turn) for name, turn in turns.items())]
@@ -135,6 +136,7 @@ class Synchronizer:
             )
         if not self.fatal and not self._health.problem:
             self._recorder.finish()
+        self._channel.bus.close()
 
     @property
     def driver(self) -> Driver:
@@ -232,7 +234,7 @@ class Synchronizer:
 
     def _poll(self) -> float:
         try:
-            self._ledger.fence.check()
+            self._ledger.fence.check(1.5 * self._timing.poll_s)
             genesis = self._ledger.genesis() or self._accept_proposal()
             self.driver.fragments = len(genesis.hashes) if genesis else 0
             self.driver.tell(e.ControlStateRead(self._ledger.control()))

@@ -18,6 +18,7 @@ KINDS: dict[str, Callable[[pytest.FixtureRequest], str]] = {
     "directory": lambda request: str(request.getfixturevalue("tmp_path") / "run"),
     "s3": lambda request: request.getfixturevalue("s3_url"),
     "seaweedfs": lambda request: request.getfixturevalue("seaweed_url"),
+    "azure": lambda request: request.getfixturevalue("azure_url"),
     "gcs": lambda request: request.getfixturevalue("gcs_url"),
 }
 

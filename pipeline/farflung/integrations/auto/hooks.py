@@ -102,6 +102,14 @@ def _torchtitan(module: Any) -> None:
     _around(module.Trainer, "train", train)
 
 
+def _axolotl(module: Any) -> None:
+    def train(original: Callable[..., Any], cfg: Any, *args: Any, **kwargs: Any) -> Any:
+        cfg.output_dir = _apart(cfg.output_dir)
+        return original(cfg, *args, **kwargs)
+
+    _around(module, "train", train)
+
+
 def _torch(module: Any) -> None:
     watch.start()
     _around(module, "save", watch.save)
@@ -117,6 +125,7 @@ _HOOKS: dict[str, Callable[[Any], None]] = {
     "farflung.learner.join": lambda module: _around(module, "join", _join),
     "transformers.trainer": _transformers,
     "lightning.pytorch.trainer.trainer": _lightning,
+    "axolotl.train": _axolotl,
     "torchtitan.trainer": _torchtitan,
     "deepspeed.runtime.engine": _deepspeed,
     "safetensors.torch": lambda module: _around(module, "save_file", watch.save),

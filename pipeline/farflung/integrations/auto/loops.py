@@ -30,6 +30,18 @@ class Site:
     line: int
 
 
+@dataclass
+class Pass:
+    """One iterator of a DataLoader."""
+
+    loader: Any
+    batches: int = 0
+    site: Site | None = None
+    """Where the script took its first batch."""
+    source: Iterator[Any] | None = None
+    """In place of the loader's own batches."""
+
+
 def script_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """From the inside out, without PyTorch's, Farflung's, and those of the generators that hand batches on."""
     while frame:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from farflung.integrations.auto.loops import Shape
-from farflung.integrations.auto.watch import Pass
+from farflung.integrations.auto.loops import Pass, Shape
 from farflung.integrations.shared_data import Length, SharedData, shuffle_apart
 from farflung.learner.run import Run
 

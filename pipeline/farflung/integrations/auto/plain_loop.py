@@ -16,9 +16,9 @@ from torch import Tensor, nn
 import farflung
 from farflung.integrations.auto import TOKENS, discovery, loops
 from farflung.integrations.auto.last_save import LastSaves
+from farflung.integrations.auto.loops import Pass
 from farflung.integrations.auto.plain_data import PlainData, can_follow
 from farflung.integrations.auto.plain_schedule import PlainSchedule
-from farflung.integrations.auto.watch import Pass
 from farflung.integrations.findings import say_findings
 from farflung.integrations.tokens import count_tokens, has_tensors
 from farflung.learner.patches import patched

@@ -5,28 +5,16 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from farflung.integrations.auto import loops
+from farflung.integrations.auto.loops import Pass
 
 if TYPE_CHECKING:
     from farflung.integrations.auto.plain_loop import PlainLoop
-
-
-@dataclass
-class Pass:
-    """One iterator of a DataLoader."""
-
-    loader: Any
-    batches: int = 0
-    site: loops.Site | None = None
-    """Where the script took its first batch."""
-    source: Iterator[Any] | None = None
-    """In place of the loader's own batches."""
 
 
 class Watch:

@@ -3,12 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from farflung.schema.errors import FarflungError
+
 Cursors = dict[str, bytes]
 """Where a reader is in each stream. `Bus.read` moves them."""
 
 
 class Bus(ABC):
-    url: str
+    error: FarflungError | None = None
+    """Why its fast path failed the last call, if it has a slow one too."""
+
+    @property
+    def slow_path(self) -> str:
+        """Why this process has taken the slow one, if it has."""
+        return ""
+
+    def serve(self) -> None:  # noqa: B027
+        """This process is a synchronizer, and so must be heard on every path."""
 
     @abstractmethod
     def send(self, stream: str, message: bytes) -> None: ...

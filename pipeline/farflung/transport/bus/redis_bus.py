@@ -53,7 +53,8 @@ class RedisBus(Bus):
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
             raise AccessError(
                 f"Redis at {self.url} refused us ({type(error).__name__}); "
-                "check the user and password in FARFLUNG_REDIS, and that user's ACL"
+                "check the user and password in FARFLUNG_REDIS, or else FARFLUNG_REDIS_USER and "
+                "FARFLUNG_REDIS_PASSWORD, and that user's ACL"
             ) from None
         except (redis.ResponseError, redis.BusyLoadingError) as error:
             self._reconnect(client)

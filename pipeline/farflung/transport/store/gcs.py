@@ -16,7 +16,6 @@ from farflung.schema.errors import AccessError, FarflungError, NotFoundError, Un
 from farflung.transport.redaction import redact
 from farflung.transport.store.interface import (
     PART_BYTES,
-    POOLED_CONNECTIONS,
     Entry,
     MissingError,
     Patience,
@@ -25,17 +24,9 @@ from farflung.transport.store.interface import (
     check_size,
 )
 from farflung.transport.store.retention import Retention, gcs_retention
-from farflung.transport.store.slow_links import allow_slow_uploads
+from farflung.transport.store.slow_links import allow_slow_session
 
 _SIGN_IN = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
-
-
-def _tune(adapter: Any, stall_s: float) -> None:
-    """Set up the connections of a `requests` adapter, both direct ones and those through a proxy."""
-    adapter.init_poolmanager(1, POOLED_CONNECTIONS)  # it keeps 10 connections by default
-    allow_slow_uploads(adapter.poolmanager, stall_s)
-    for_proxy = adapter.proxy_manager_for
-    adapter.proxy_manager_for = lambda proxy, **options: allow_slow_uploads(for_proxy(proxy, **options), stall_s)
 
 
 class GCSStore(Store):
@@ -45,8 +36,7 @@ class GCSStore(Store):
         self._once: dict[str, Any] = {"timeout": (patience.connect_s, patience.read_s), "retry": None}
         with self._translated():
             client = Client(project=None)
-        for scheme in ("https://", "http://"):
-            _tune(client._http.get_adapter(scheme), patience.read_s)
+        allow_slow_session(client._http, patience.read_s)
         self.endpoint = redact(client.api_endpoint)
         self._bucket = client.bucket(bucket)
 

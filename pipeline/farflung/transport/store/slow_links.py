@@ -10,6 +10,8 @@ from typing import Any
 
 from urllib3 import PoolManager
 
+from farflung.transport.store.interface import POOLED_CONNECTIONS
+
 _PIECE_BYTES = 1 << 16
 
 
@@ -23,6 +25,20 @@ def allow_slow_uploads(manager: PoolManager, stall_s: float) -> PoolManager:
 
 
 @cache
+def allow_slow_session(session: Any, stall_s: float) -> Any:
+    """The same for a `requests` session's connections, both direct ones and those through a proxy."""
+
+    def tune(adapter: Any) -> None:
+        adapter.init_poolmanager(1, POOLED_CONNECTIONS)  # it keeps 10 connections by default
+        allow_slow_uploads(adapter.poolmanager, stall_s)
+        for_proxy = adapter.proxy_manager_for
+        adapter.proxy_manager_for = lambda proxy, **options: allow_slow_uploads(for_proxy(proxy, **options), stall_s)
+
+    for scheme in ("https://", "http://"):
+        tune(session.get_adapter(scheme))
+    return session
+
+
 def _patient(pool_class: Any, stall_s: float) -> Any:
     class Connection(pool_class.ConnectionCls):  # type: ignore[misc]
         def send(self, data: Any) -> None:

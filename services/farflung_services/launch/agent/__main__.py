@@ -13,7 +13,7 @@ def main() -> int:
 
     context.report(Report("starting", context.spec.role))
     try:
-        last = {"services": services.serve, "check": check.check, "learner": learner.train}[context.spec.role](context)
+        last = {"services": services.serve, "check": check.check}.get(context.spec.role, learner.train)(context)
     except FarflungError as error:
         last = Report("failed", str(error))
     context.report(last)

@@ -1,6 +1,5 @@
 """A small job that runs the doctor at a site before any GPU is asked for there."""
 
-import os
 import subprocess
 
 from farflung_services.launch import shell
@@ -15,7 +14,7 @@ RESTS_S = (0.0, 2.0, 6.0)
 """Before each try, so that a refused request or a short outage does not fail a job."""
 
 
-def examine(context: JobContext, role: Role, redis: str) -> Report:
+def examine(context: JobContext, role: Role, redis: str | None) -> Report:
     for rest_s in RESTS_S:
         if not context.rest(rest_s):
             return STOPPED
@@ -29,7 +28,5 @@ def examine(context: JobContext, role: Role, redis: str) -> Report:
 
 
 def check(context: JobContext) -> Report:
-    search = subprocess.run(shell.find_program(context.spec.command), stdout=subprocess.PIPE, errors="replace")
-    if search.returncode:
-        return Report("failed", f"the command's program, {search.stdout!r}, is not on the job's PATH or not executable")
-    return examine(context, "learner", os.environ["FARFLUNG_REDIS"])
+    search = subprocess.run(shell.examine_command(context.spec.command), stdout=subprocess.PIPE, errors="replace")
+    return Report("failed", search.stdout) if search.returncode else examine(context, "learner", None)

@@ -7,9 +7,11 @@ import time
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
+from farflung_services.launch.agent.cloud import is_being_reclaimed
 from farflung_services.launch.spec import JobSpec, Report
 
 SHORTEST_SECRET = 6
+NOTICE_EVERY_S = 1.0
 STOPPED = Report("stopped", "it was sent a signal")
 
 
@@ -19,6 +21,8 @@ class JobContext:
         self.signalled = False
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._notice)
+        if spec.spot:
+            threading.Thread(target=self._watch_for_notice, daemon=True).start()
         values = [os.environ.get(name, "") for name in spec.secrets]
         for url in [value for value in values if "://" in value]:
             with suppress(ValueError):
@@ -29,6 +33,12 @@ class JobContext:
 
     def _notice(self, *_: object) -> None:
         self.signalled = True
+
+    def _watch_for_notice(self) -> None:
+        while self.rest(NOTICE_EVERY_S):
+            if is_being_reclaimed():
+                self.say("farflung: the cloud is taking this machine back")
+                self._notice()
 
     def rest(self, seconds: float) -> bool:
         """False once a signal has come."""

@@ -1,4 +1,4 @@
-"""Keeping one node of a learner running, until the run has no more use for it."""
+"""Keeping one node of a learner or an evaluator running, until the run has no more use for it."""
 
 import math
 import os
@@ -22,8 +22,8 @@ ORPHANS_S = 5.0
 RENDEZVOUS_PORTS = range(20_000, 30_000)
 
 
-def command_of(spec: JobSpec) -> list[str]:
-    """Every node finds the same port from the ticket, and two learners on one machine seldom do."""
+def command_of(spec: JobSpec, monitor: RunMonitor) -> list[str]:
+    """Every node finds the same port. Two learners on one machine seldom do, and a restart takes the next."""
     one_rank = shell.run_command(spec.command)
     if spec.nodes * spec.ranks == 1:
         return one_rank
@@ -31,7 +31,8 @@ def command_of(spec: JobSpec) -> list[str]:
     if spec.nodes > 1:
         first = os.environ.get("FARFLUNG_FIRST_NODE") or os.environ["SKYPILOT_NODE_IPS"].split()[0]
         node = os.environ.get("SKYPILOT_NODE_RANK") or os.environ["SLURM_NODEID"]
-        port = RENDEZVOUS_PORTS[int(spec.ticket, 16) % len(RENDEZVOUS_PORTS)]
+        joins = monitor.joins(os.environ["FARFLUNG_LEARNER"])
+        port = RENDEZVOUS_PORTS[(int(spec.ticket, 16) + joins) % len(RENDEZVOUS_PORTS)]
         rendezvous = [
             f"--nnodes={spec.nodes}",
             f"--node-rank={node}",
@@ -91,19 +92,21 @@ class Attempt:
 
 
 def train(context: JobContext) -> Report:
-    monitor = RunMonitor(context, os.environ["FARFLUNG_REDIS"])
+    monitor = RunMonitor(context)
     monitor.wait_for_run()
     report = _reason_not_to_start(context, monitor)
     if report:
         return report
     with tempfile.TemporaryDirectory(prefix="farflung-") as folder:
         joins = Path(folder) / "report"
-        script = Child("the script", command_of(context.spec), auto.environment(os.environ, joins), context.say)
+        env = auto.environment(os.environ, joins) if context.spec.role == "learner" else os.environ
+        script = Child("the script", command_of(context.spec, monitor), env, context.say)
         try:
             while True:
                 report = _supervise(context, monitor, script, joins) or _reason_not_to_start(context, monitor)
                 if report:
                     return report
+                script.command = command_of(context.spec, monitor)
                 script.start()
         finally:
             script.stop(LEAVE_S)
@@ -127,12 +130,13 @@ def _supervise(context: JobContext, monitor: RunMonitor, script: Child, joins: P
     if monitor.stage() >= Stage.STOPPING:
         return FINISHED
     if script.status == 0 and not attempt.interruption:
-        has_joined = auto.has_reached(joins, auto.JOINED)
+        has_joined = context.spec.role != "learner" or auto.has_reached(joins, auto.JOINED)
         return Report("finished", "the script has ended by itself") if has_joined else Report("failed", auto.NOT_JOINED)
     how = attempt.interruption or script.ending
     # A preemption counts too, since torchrun sends SIGTERM to the other ranks when one has crashed. An outage does not.
     is_its_own_fault = monitor.wait_for_run()
-    wait_s = script.count_crash(attempt.merged_s) if is_its_own_fault else 1.0
+    worked_s = attempt.merged_s if context.spec.role == "learner" else script.age_s
+    wait_s = script.count_crash(worked_s) if is_its_own_fault else 1.0
     if script.crashes > context.spec.restarts:
         context.say("\n  | ".join(["farflung: its last lines were:", *script.last_lines]))
         errors = [line for line in script.last_lines if "error" in line.lower()]

@@ -6,9 +6,11 @@ from functools import cached_property
 
 from farflung.ledger.channel import DISMISSALS, Channel
 from farflung.ledger.ledger import Ledger
+from farflung.schema import keys
 from farflung.schema.errors import AccessError, UnavailableError
 from farflung.schema.messages import Heartbeat
 from farflung.transport.store.interface import QUICK
+from farflung.transport.urls import redis_url
 from farflung_services.launch.agent.context import JobContext
 from farflung_services.launch.stage import Stage, read_stage
 
@@ -20,8 +22,8 @@ RETRY_S = 2.0
 
 
 class RunMonitor:
-    def __init__(self, context: JobContext, redis: str) -> None:
-        self._context, self._redis = context, redis
+    def __init__(self, context: JobContext, redis: str | None = None) -> None:
+        self._context, self.redis = context, redis_url(redis)
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -29,7 +31,7 @@ class RunMonitor:
 
     @cached_property
     def channel(self) -> Channel:
-        return Channel.open(self._redis, self.ledger)
+        return Channel.open(self.redis, self.ledger)
 
     def stage(self) -> Stage:
         """Raises if the run is gone."""
@@ -39,12 +41,11 @@ class RunMonitor:
         return Stage.TRAINING
 
     def wait_for_run(self) -> bool:
-        """Until the store and Redis answer, or the run has ended. Returns whether they answered at once."""
+        """Until the store answers, or the run has ended. Returns whether it answered at once."""
         began_at, at_once = time.monotonic(), True
         while self.stage() == Stage.TRAINING:
             try:
                 self.ledger.control()
-                self.channel.leases()
                 break
             except OUTAGES as error:
                 longest_s = LONGEST_REFUSAL_S if isinstance(error, AccessError) else LONGEST_OUTAGE_S
@@ -56,6 +57,12 @@ class RunMonitor:
             if not self._context.rest(RETRY_S):
                 break
         return at_once
+
+    def joins(self, learner: str) -> int:
+        """How often it has joined. That takes all its nodes, so each finds the same number before a start."""
+        with suppress(*OUTAGES):
+            return self.ledger.chain_end(lambda number: keys.claim(learner, number), 0)
+        return 0
 
     def heartbeats(self) -> list[tuple[float, Heartbeat]]:
         with suppress(*OUTAGES):

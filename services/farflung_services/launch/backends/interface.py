@@ -18,6 +18,7 @@ Activity = Literal["pending", "running", "ending", "unknown"]
 
 class Backend(ABC):
     programs: tuple[str, ...] = ()
+    hint = ""
     poll_s = 1.0
     cancels_abruptly = True
     """Whether cancelling may kill a learner before it has left, so that it is better dismissed first."""
@@ -28,7 +29,7 @@ class Backend(ABC):
     def require(self, key: str) -> None:
         for program in self.programs:
             if not shutil.which(program):
-                raise UsageError(f"{key} needs the program {program}, which is not on PATH")
+                raise UsageError(f"{key} needs the program {program}, which is not on PATH{self.hint}")
 
     @abstractmethod
     def scheduler(self) -> str:
@@ -55,10 +56,6 @@ class Backend(ABC):
 
     def log(self, name: str, most_bytes: int | None = None) -> str:
         return self.home.read_log(name, most_bytes)
-
-    def address(self, host: str, port: int) -> str:
-        """At which others reach a port of the services' job."""
-        return f"{host}:{port}"
 
 
 def call(command: list[str], stdin: str = "", env: Mapping[str, str] | None = None, check: bool = True) -> str:

@@ -56,8 +56,6 @@ class Broker:
 class MemoryBus(Bus):
     """One process's client of a broker."""
 
-    url = "memory"
-
     def __init__(self, broker: Broker, process: Process, link: Link, fence: Fence) -> None:
         self._broker, self._process, self._link, self._fence = broker, process, link, fence
 
@@ -117,6 +115,12 @@ class MemoryBus(Bus):
 
     def close(self) -> None:
         """There is no connection."""
+
+    def find(self) -> Bus:
+        return self
+
+    def publish(self) -> None:
+        """Every process knows where the broker is."""
 
 
 class ObjectChannel(Channel):

@@ -9,7 +9,8 @@ from typing import Self
 
 import torch
 
-from farflung.ledger.channel import Channel
+from farflung.ledger.buses.fallback import FallbackBus
+from farflung.ledger.channel import Channel, folder_of
 from farflung.ledger.ledger import Ledger
 from farflung.schema.control import AdminAction, ControlState
 from farflung.schema.errors import FarflungError
@@ -58,7 +59,7 @@ class World:
         seed: Decides every nonce, every clock's offset and the jitter.
         timing: How often the processes do their periodic work. Idle turns are most of a simulation's cost.
         jitter_s: The longest that a woken thread takes to start.
-        serialise: Whether messages cross the bus as bytes, and not as objects.
+        serialise: Whether messages cross the bus as bytes, and not as objects. Only then can they take the bucket.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class World:
         self.tolerates: Callable[[Process, FarflungError], bool] = lambda process, error: False
         """Whether an error that ends a program only ends its process. Otherwise `run` raises it."""
         self._timing = replace(timing or Timing(), idle_s=math.inf)
-        self._channel_kind = Channel if serialise else ObjectChannel
+        self._serialise = serialise
         self._errors, self._cleanup = _Errors(), ExitStack()
         self.create_run(settings)
 
@@ -112,7 +113,8 @@ class World:
 
     def _connect(self, process: Process, link: Link, bucket: Bucket | None) -> tuple[Ledger, Channel]:
         ledger = Ledger(MemoryStore(self.bucket if bucket is None else bucket, process, link), process)
-        return ledger, self._channel_kind(MemoryBus(self.broker, process, link, ledger.fence))
+        bus = MemoryBus(self.broker, process, link, ledger.fence)
+        return ledger, Channel(FallbackBus(ledger, bus, folder_of)) if self._serialise else ObjectChannel(bus)
 
     def start(self, name: str, program: Program, link: Link | None = None, bucket: Bucket | None = None) -> Process:
         """Start a process. Kill, freeze or thaw it through the result. `bucket` points it at another store."""

@@ -14,6 +14,7 @@ WATCHED = (
     "farflung.learner.join",
     "transformers.trainer",
     "lightning.pytorch.trainer.trainer",
+    "axolotl.train",
     "torchtitan.trainer",
     "deepspeed.runtime.engine",
     "safetensors.torch",

@@ -9,7 +9,7 @@ function progress({ progress: share, total_tokens: budget, data }) {
 
 export function showTiles(status) {
   const warmingUp = status.fragments.some(({ version }) => version < status.settings.warm_up_rounds);
-  const heard = status.bus === "ok";
+  const heard = status.eligible !== null;
   const moved = (field) => bytes(status.learners.reduce((sum, learner) => sum + learner[field], 0));
   const tiles = [
     ["Tokens", count(status.tokens), progress(status)],
