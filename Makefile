@@ -31,7 +31,7 @@ DEPLOY_TOOLS := mc:minio-client weed:seaweedfs docker-compose:docker-compose hel
 	prometheus:prometheus npm:nodejs
 AWS_PROVIDER := terraform-provider-aws=6
 
-.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot azurite torchtitan stacks image oldest clean
+.PHONY: gpu gpu-packages peers help demo check test lint format servers tools skypilot node-tools torchtitan stacks image oldest clean
 
 help:
 	@echo "make demo     train a small model on this machine"
@@ -42,7 +42,7 @@ help:
 	@echo "make servers  install minio and redis-server into .tools, unless they are on PATH"
 	@echo "make tools    also install what the deployment tests need: about 2 GB"
 	@echo "make skypilot install SkyPilot into .venv/skypilot, so that the tests can use its parsers"
-	@echo "make azurite  install Azure's storage emulator into .venv/azurite"
+	@echo "make node-tools  install Azure's storage emulator and an accessibility checker into .venv/node"
 	@echo "make torchtitan  install torchtitan into .venv/stacks, so that the tests can train with it"
 	@echo "make stacks   also install and test torchtitan 0.4, Axolotl and LLaMA-Factory: about 20 GB"
 	@echo "make oldest   run the quick tests with the oldest release of each dependency that is allowed"
@@ -119,8 +119,8 @@ $(STACKS)/%/.done: | $(VENV)/.dev
 	$(BIN)/uv pip install --quiet --python $(@D) --editable . $(PACKAGES)
 	@touch $@
 
-azurite: $(VENV)/.created tools
-	PATH="$$PATH:$(TOOLS)/bin" npm install --silent --no-package-lock --prefix $(VENV)/azurite azurite@3
+node-tools: $(VENV)/.created tools
+	PATH="$$PATH:$(TOOLS)/bin" npm install --silent --no-package-lock --prefix $(VENV)/node azurite@3 axe-core@4
 
 oldest:
 	infra/test-oldest.sh $(CURDIR)/$(VENV)/oldest $(ARGS)

@@ -65,7 +65,7 @@ class Stack:
         return float(re.findall(r"eval_loss\W+(\d+\.\d+)", output)[-1])
 
 
-_TRAINER = {"learning_rate": RATE, "lr_scheduler_type": "cosine", "logging_steps": 10, "save_strategy": "no"}
+_TRAINER = {"learning_rate": RATE, "lr_scheduler_type": "cosine", "logging_steps": 4, "save_strategy": "no"}
 _ON_CPU = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "gradient_checkpointing": False}
 
 

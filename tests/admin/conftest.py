@@ -57,7 +57,9 @@ def browser() -> Iterator[Browser]:
 def page(browser: Browser) -> Iterator[Page]:
     """Fails the test on a script error, a breach of the content policy, or a request that could leak."""
     faults = []
-    with browser.new_context(viewport={"width": 1360, "height": 900}, ignore_https_errors=True) as context:
+    with browser.new_context(
+        viewport={"width": 1360, "height": 900}, ignore_https_errors=True, has_touch=True
+    ) as context:
         page = context.new_page()
         page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)

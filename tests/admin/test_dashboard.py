@@ -24,7 +24,7 @@ def test_it_shows_the_run_and_follows_it(run, api, page):
 
 def test_signing_in_and_steering_from_the_keyboard_alone(run, api, page):
     def tab_to(label: str) -> None:
-        for _ in range(20):
+        for _ in range(30):
             page.keyboard.press("Tab")
             if page.evaluate("() => document.activeElement.getAttribute('aria-label')") == label:
                 return

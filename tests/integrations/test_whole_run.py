@@ -10,6 +10,7 @@ import torch
 
 from farflung.integrations.transformers import FarflungCallback
 from farflung.schema.errors import UsageError
+from farflung_services.status.past import Past
 from support.cluster import assert_same
 from support.servers import rank_variables
 
@@ -38,6 +39,7 @@ def test_two_learners_train_two_epochs_between_them_on_one_schedule(cluster, kin
     rates = [step["rate"] for learner in learners for step in learner]
     assert max(rates) > 0.8 and min(learner[-1]["rate"] for learner in learners) < 0.35
     assert cluster.wait(lambda: cluster.status().state == "finished", "the run to finish")
+    assert {("learning_rate", "a"), ("learning_rate", "b")} <= Past(cluster.ledger).curves().keys()
     for name in "ab" if kind == "trainer" else "":
         saves = [float(line[6:]) for line in cluster.log(name).splitlines() if line.startswith("saved ")]
         assert len(saves) == 2 and 1 <= saves[0] < saves[1], cluster.log(name)

@@ -80,8 +80,8 @@ class Azurite(Server):
         return f"AccountName=tests;AccountKey={self._KEY};BlobEndpoint=http://{self.host}:{self.port}/tests"
 
     def _find(self) -> str:
-        if not (program := Path(__file__).parents[2] / ".venv/azurite/node_modules/.bin" / self.program).exists():
-            raise MissingServerError("Azurite is not installed; run `make azurite`")
+        if not (program := Path(__file__).parents[2] / ".venv/node/node_modules/.bin" / self.program).exists():
+            raise MissingServerError("Azurite is not installed; run `make node-tools`")
         return str(program)
 
     def _environment(self) -> dict[str, str]:

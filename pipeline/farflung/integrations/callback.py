@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from farflung.integrations.schedulers import Paced, can_pace
 from farflung.integrations.shared_data import Length, SharedData
 from farflung.integrations.tokens import TokenCounter, count_tokens
 from farflung.learner.join import join
+from farflung.learner.metric_logger import checked
 from farflung.learner.run import Run
 from farflung.learner.schedule import ProgressLR
 from farflung.learner.signals.workers import shielded_workers
@@ -144,6 +145,19 @@ class TrainerCallbackBase:
         assert self.run is not None
         tokens, self._tokens = self._tokens, 0
         self.run.step(tokens=tokens, loss=loss)
+
+    def _log(self, values: Mapping[str, Any]) -> None:
+        """What the trainer logs, as far as it is numbers. Its loss is on the curves already."""
+        numbers: dict[str, float] = {}
+        for name, value in values.items():
+            with suppress(UsageError):
+                numbers[name] = float(dict(checked({name: value}))[name])
+        numbers.pop("loss", None)
+        if self.run and numbers:
+            with suppress(UsageError):  # it has very many names
+                self.run.log(numbers) if self._present else self.run._metrics.log_after_leaving(
+                    numbers, self.run.tokens
+                )
 
     def _goes_on(self) -> bool:
         """Between two steps. Leaving at once puts the run's final weights in the trainer's last checkpoint."""

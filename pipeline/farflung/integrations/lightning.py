@@ -92,6 +92,7 @@ class FarflungCallback(TrainerCallbackBase, Callback):
         self._step_batches: deque[Any] = deque()
         self._ends_epoch, self._validates_every = False, trainer.val_check_batch or math.inf
         self._undo.callback(setattr, trainer, "val_check_batch", trainer.val_check_batch)
+        self._passed_on: dict[str, float] = {}
         self._share(trainer, run)
         self._say_findings()
         self._next_epoch = trainer.current_epoch
@@ -221,6 +222,8 @@ class FarflungCallback(TrainerCallbackBase, Callback):
         self._pace_those_stepped_by_hand(trainer)
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
         self._step(None if loss is None else loss * trainer.accumulate_grad_batches)
+        if self._own_steps % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
+            self._pass_logs_on(trainer)
         before = self._shown_step
         if not self._goes_on():
             self._stop(trainer)
@@ -242,7 +245,20 @@ class FarflungCallback(TrainerCallbackBase, Callback):
         steps = self._validates_every / self._length.accumulation
         return self._shown_step // steps > step_before // steps
 
+    def _pass_logs_on(self, trainer: Trainer) -> None:
+        """Lightning keeps each metric's last value, so one that has not changed is taken for an old one."""
+        values = {name: float(value) for name, value in trainer.callback_metrics.items()}
+        fresh = {name: value for name, value in values.items() if self._passed_on.get(name) != value}
+        self._passed_on = values
+        rates = [group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        self._log({"learning_rate": next(iter(rates), None)} | fresh)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.run and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._pass_logs_on(trainer)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pass_logs_on(trainer)
         self._leave()
         self._hand_back_sigterm(trainer)
         self._undo.close()

@@ -168,6 +168,7 @@ class FarflungCallback(TrainerCallbackBase, TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
         self._loss = (parts.get("logs") or {}).get("loss", self._loss)
+        self._log(parts.get("logs") or {})
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
         if not self._present:

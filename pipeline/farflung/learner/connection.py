@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from farflung.ledger.channel import Channel
+from farflung.ledger.endings import record_ending
 from farflung.ledger.leases import newest_leases
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.saves import read_extra_state, save_of
@@ -90,6 +91,7 @@ class Connection:
             ledger.fence.check()
             control = ledger.control()
             if ledger.store.exists(keys.claim(self._name, self._incarnation + 1)):
+                record_ending(ledger, self._name, self._incarnation, "replaced", "was replaced by a newer process")
                 raise ReplacedError(
                     f"a newer process has joined as {self._name!r}; give each learner its own FARFLUNG_LEARNER"
                 )

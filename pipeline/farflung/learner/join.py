@@ -207,11 +207,12 @@ class Joiner:
         saver.begin(lambda serial: keys.save(name, incarnation, serial, run_id, ""), data_seed, set(stored))
         lead(self._await_start)
 
-        metrics = MetricLogger(ledger, name, replica.shard_map.leads_stage)
+        metrics = MetricLogger(ledger, name, incarnation, replica.shard_map.leads_stage)
         cleanup.callback(lambda: metrics.close(ranks.preemption.seconds_left() - 0.5))
         participant = Participant(rank, self.driver, name, save.steps if save else 0, cleanup)
         run = Run(participant, metrics, name, save is not None, data_seed, _seed(run_id), leave_timeout_s)
         participant.cleanup = cleanup.pop_all()
+        run._incarnation = incarnation
         self._has_finished = lambda: participant.stop_reason not in (None, "preempted")
         return run
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from farflung.learner.published_shards import PublishedShards
 from farflung.learner.version import Version
+from farflung.ledger.journal.scores import resolve
 from farflung.ledger.journal.writer import JournalWriter
 from farflung.ledger.ledger import Ledger
 
@@ -17,6 +18,6 @@ def load(model: nn.Module, *, store: str | os.PathLike[str] | None = None, check
     Tensors that the run was started to ignore are left alone. Returns which version that was.
     """
     ledger = Ledger.open(store)
-    shards = PublishedShards(ledger, model, checkpoint, exact=False)
+    shards = PublishedShards(ledger, model, checkpoint and resolve(ledger, checkpoint), exact=False)
     shards.fill_model()
-    return Version(shards.version.tokens, shards.version.versions, JournalWriter(ledger, "evaluator"))
+    return Version.of(shards.version, JournalWriter(ledger, "evaluator"))

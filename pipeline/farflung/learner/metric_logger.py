@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from farflung.learner.model.devices import Readings
+from farflung.ledger.endings import describe_error, record_ending
 from farflung.ledger.journal.writer import JournalWriter
 from farflung.ledger.ledger import Ledger
 from farflung.schema.errors import FarflungError, UsageError
@@ -44,7 +45,8 @@ def _number(name: str, value: Any) -> float | Tensor:
 class MetricLogger:
     """Every rank that reaches the store has one, to report its traffic. Only one that `speaks` keeps what is logged."""
 
-    def __init__(self, ledger: Ledger | None, learner: str, speaks: bool) -> None:
+    def __init__(self, ledger: Ledger | None, learner: str, incarnation: int, speaks: bool) -> None:
+        self._learner, self._incarnation = learner, incarnation
         self._source, self._speaks = source_of(learner), speaks
         self._readings: dict[str, Readings] = defaultdict(Readings)
         self._moments: dict[str, deque[tuple[int, float]]] = defaultdict(deque)
@@ -63,6 +65,28 @@ class MetricLogger:
             if self._ledger and self._speaks:
                 moments.append((tokens, self._ledger.runtime.wall()))
                 self._read(name, value, wait=not (isinstance(value, Tensor) and value.is_cuda))
+
+    def log_after_leaving(self, values: Mapping[str, float], tokens: int) -> None:
+        """It waits for the store, since no thread is left to."""
+        if self._ledger and self._speaks:
+            for name, value in values.items():
+                self._writer.point(name, self._source, value, tokens)
+            self._writer.try_to_flush()
+
+    def record_error(self, error: BaseException, rank: int) -> None:
+        """Each rank does so for itself, since the others would see only that it has gone."""
+        if ledger := self._ledger:
+            done = ledger.runtime.event()
+
+            def record() -> float:
+                if not done.wait(0):
+                    record_ending(ledger, self._learner, self._incarnation, *describe_error(error, rank))
+                done.set()
+                return CLOSE_S
+
+            worker = ledger.runtime.spawn("ending", record)
+            done.wait(CLOSE_S)
+            worker.stop()
 
     def _read(self, name: str, value: float | Tensor | None, wait: bool) -> None:
         for number in self._readings[name].take(value, wait):

@@ -1,6 +1,7 @@
 """This rank's shards of a published model, in host memory, for `load` and `follow`. Each rank reads for itself."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,19 +12,21 @@ from farflung.learner.model.sharding.regions import Region, Runs
 from farflung.learner.model.tensors import ModelTensors
 from farflung.ledger import versions
 from farflung.ledger.ledger import UNREADABLE, Ledger
+from farflung.ledger.saves import read_extra_state
 from farflung.ledger.soundness import fetch_update
 from farflung.ledger.weights import read_model
 from farflung.numerics import deltas
 from farflung.numerics.memory import zeros
 from farflung.numerics.values import FragmentShape, FragmentValues, named_dtype
 from farflung.schema.choices import CODEC_CHOICES
+from farflung.schema.control import Checkpoint
 from farflung.schema.layout import Layout, Piece, mismatch
 from farflung.schema.records import Commit
 from farflung.schema.settings import Settings
 
 
 class PublishedShards:
-    """They can `advance` only if they are `exact`: in the run's precision, and not the model's."""
+    """They can `move_to` another version only if they are `exact`: in the run's precision, and not the model's."""
 
     def __init__(self, ledger: Ledger, model: nn.Module, checkpoint: str | None, exact: bool) -> None:
         self._ledger, self._model, self._layout = ledger, model, ledger.require_genesis().layout
@@ -51,7 +54,14 @@ class PublishedShards:
         there.put(flat, here.take(packed))
         return there.numel == piece.numel
 
-    def advance(self, target: Commit) -> None:
+    def move_to(self, targets: Sequence[Commit], checkpoint: Checkpoint | None = None) -> None:
+        held = self.version.commits
+        for target in (changed := [one for one in targets if one.nonce != held[one.fragment].nonce]):
+            self._advance(target)
+        if changed:
+            self.version = replace(self.version, extra_state=read_extra_state(self._ledger, targets, checkpoint))
+
+    def _advance(self, target: Commit) -> None:
         """One fragment, by its updates if that is the smaller download. If this raises, nothing has changed."""
         index, commits = target.fragment, self.version.commits
         fragment, shape = self._layout.fragments[index], FragmentShape(self._layout, index)

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 class Run:
     """Returned by `join`. In a learner of several ranks, every attribute is the same on all of them."""
 
+    _incarnation: int
+
     def __init__(
         self,
         participant: Participant,
@@ -196,7 +198,7 @@ class Run:
             elif self._ranks.size == 1 and not hasattr(sys, "last_value"):
                 self.leave()
             else:  # it has failed, or the other ranks' process group may be gone by now
-                self.abandon()
+                self._fail(getattr(sys, "last_value", None))
         except (UnmergedWorkError, UsageError) as error:  # an exception here would leave the exit status at 0
             log.error("%s", error)
             sys.stdout.flush()
@@ -211,4 +213,11 @@ class Run:
         elif self._ranks.preemption.noticed:  # the signal is the likely cause, as when it has killed the data loader
             self._leave(interrupted=True)
         else:
+            self._fail(error)
+
+    def _fail(self, error: BaseException | None) -> None:
+        try:
+            if error and not (isinstance(error, SystemExit) and not error.code):
+                self._metrics.record_error(error, self._ranks.rank)
+        finally:
             self.abandon()

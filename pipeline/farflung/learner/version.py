@@ -7,8 +7,9 @@ from typing import SupportsFloat
 
 from farflung.learner.metric_logger import checked
 from farflung.ledger.journal.writer import JournalWriter
+from farflung.ledger.weights import PublishedModel
 from farflung.schema.errors import UnavailableError
-from farflung.schema.journal import EVALUATOR
+from farflung.schema.journal import EVALUATOR, key_of
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,22 @@ class Version:
     versions: tuple[int, ...]
     """Of each fragment."""
     _journal: JournalWriter = field(repr=False, compare=False)
+    _time: float | None = field(repr=False, compare=False)
+    """When the run stood there. None if a point for it would come out of turn."""
+    _logged: set[str] = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, model: PublishedModel, journal: JournalWriter, in_turn: bool = True) -> "Version":
+        time = max(commit.time for commit in model.commits)
+        return cls(model.tokens, model.versions, journal, time if in_turn else None, set())
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
-        """Add numbers to the run's curves, at this version's tokens. While the store is away, they go with the next."""
-        for name, value in dict(checked(values)).items():
-            self._journal.point(name, EVALUATOR, float(value), self.tokens)
+        """Record numbers for these weights, and add them to the run's curves. In an outage, they go with the next."""
+        numbers = {name: float(value) for name, value in checked(values)}
+        self._logged.update(numbers)
+        self._journal.score(key_of(self.versions), numbers)
+        for name, value in numbers.items() if self._time is not None else ():
+            self._journal.point(name, EVALUATOR, value, self.tokens, self._time)
         try:
             self._journal.flush()
         except UnavailableError as error:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from farflung.ledger.checkpoints import published_work, sound_checkpoint
+from farflung.ledger.journal.pages import Journal
+from farflung.ledger.journal.scores import contenders
 from farflung.ledger.ledger import Ledger
 from farflung.schema import keys
 from farflung.schema.control import AdminAction, Checkpoint, ControlState
@@ -93,7 +95,9 @@ class AutomaticCheckpoints:
             name = f"{stem}-{number}"
         new = found.model_copy(update={"name": name, "automatic": True})
         spread = settings.checkpoint_every_tokens == "auto"
-        replaces = to_drop(control.checkpoints.values(), new, settings.keep_checkpoints, spread)
+        best = contenders(control.checkpoints.values(), Journal(self._ledger).scores()).values()
+        others = [one for one in control.checkpoints.values() if one.name not in best or one.versions == new.versions]
+        replaces = to_drop(others, new, settings.keep_checkpoints, spread)
         reason = why + (f"; it replaces {', '.join(replaces)}" if replaces else "")
         action = AdminAction(
             action="checkpoint", name=name, checkpoint=new, replaces=replaces, since=end, reason=reason

@@ -11,7 +11,10 @@ from farflung.schema.wire import MAX_RECORD_BYTES, digest
 from farflung.transport.runtime import Runtime
 from farflung.transport.store.interface import MissingError, Stamp, Store
 
-_DELETED = "the run in {} was deleted; create another with `farflung init`"
+_DELETED = (
+    "the run in {} has been moved or deleted; if it was moved, start this again with its new place as FARFLUNG_STORE, "
+    "and otherwise create another with `farflung init`"
+)
 
 
 class Fence:

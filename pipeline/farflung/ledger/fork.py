@@ -7,6 +7,7 @@ from farflung.ledger import bundles, versions
 from farflung.ledger.checkpoints import published, published_work, standing
 from farflung.ledger.folder import MAX_FOLDER_BYTES
 from farflung.ledger.inventory import FOLDERS
+from farflung.ledger.journal.scores import resolve
 from farflung.ledger.leases import newest_leases
 from farflung.ledger.ledger import Ledger, clear_remains, create_record, new_manifest, require_create_only
 from farflung.ledger.saves import read_extra_state
@@ -27,7 +28,7 @@ from farflung.transport.store.interface import MissingError, Store
 
 def fork(source: Ledger, store: Store, checkpoint: str | None, changes: Mapping[str, Any], author: str) -> Ledger:
     """It holds one fragment in memory at a time. Until its last write, `store` holds no run."""
-    runtime = source.runtime
+    runtime, checkpoint = source.runtime, checkpoint and resolve(source, checkpoint)
     commits = published(source, checkpoint) if checkpoint else standing(source)
     settings = _settings(source, commits, changes)
     _require_room(source, store, settings)

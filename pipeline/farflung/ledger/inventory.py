@@ -11,7 +11,7 @@ _ID, _NAME, _NUMBER = "[0-9a-f]{8,32}", r"[\w.-]+", r"\d{12}"
 FOLDERS = {
     "admin": f"{_NUMBER}|probe|{keys.MANIFEST}",
     "bus": f"(learners|services)/{_NAME}",
-    "claims": rf"{_NAME}@\d{{8}}|_(leases|data)/{_NUMBER}",
+    "claims": rf"(_endings/)?{_NAME}@\d{{8}}|_(leases|data)/{_NUMBER}",
     "commits": rf"genesis|probe|\d{{4}}/{_NUMBER}",
     "contributions": rf"\d{{4}}/{_NUMBER}\.{_NAME}",
     "initial": f"{_ID}/{_NAME}",

@@ -22,7 +22,7 @@ from farflung.schema.errors import (
     NotFoundError,
     UnavailableError,
 )
-from farflung.schema.journal import Page
+from farflung.schema.journal import Announced, Page
 from farflung.schema.records import Claim, Commit, Genesis, Manifest, PayloadRef
 from farflung.schema.settings import Settings
 from farflung.schema.wire import FORMAT, MAX_RECORD_BYTES, Frozen, digest, pack, unpack
@@ -153,7 +153,9 @@ class Ledger:
         self.fence.check()
         return CorruptError(f"the record {key} is gone; {chain} records must never be deleted")
 
-    def write_once(self, key: str, record: Genesis | Commit | AdminRecord | Claim | Page | LeaseRecord) -> bool:
+    def write_once(
+        self, key: str, record: Genesis | Commit | AdminRecord | Claim | Page | LeaseRecord | Announced
+    ) -> bool:
         """Whether this record is the one that now stands under `key`."""
         self.fence.check(FENCE_S if isinstance(record, Commit | LeaseRecord) else 0.0)  # learners wait for those
         try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from farflung.protocol.liveness import presence
 from farflung.schema.control import AdminRecord
-from farflung.schema.journal import RUN, Event, Members, source_of
+from farflung.schema.journal import RUN, Cause, Event, Members, source_of
 from farflung.schema.messages import Heartbeat
 from farflung.schema.settings import Settings
 
@@ -34,6 +34,9 @@ class News(NamedTuple):
     kind: str
     message: str
     learner: str | None = None
+    cause: Cause | None = None
+    """Of a stop, as far as the heartbeats show it."""
+    incarnation: int = 0
 
 
 def admin_event(record: AdminRecord) -> Event:
@@ -52,6 +55,13 @@ def admin_event(record: AdminRecord) -> Event:
     )
 
 
+PARTINGS: dict[Cause | None, str] = {"finished": "finished and left", "preempted": "was preempted, and left"}
+
+
+def parting(goodbye: Heartbeat) -> Cause:
+    return "preempted" if goodbye.phase == "preempted" else "finished"
+
+
 class Chronicle:
     """`members` is how the journal last saw the learners, so that a new synchronizer repeats no event."""
 
@@ -64,19 +74,21 @@ class Chronicle:
     def news(self, heard: Sequence[tuple[float, Heartbeat]], settings: Settings, settled: bool) -> Iterator[News]:
         """Once `settled`, we have listened for so long that a learner whom we have not heard is lost."""
         now = {beat.learner: (beat.incarnation, str(presence(beat, age_s, settings))) for age_s, beat in heard}
+        beats = {beat.learner: beat for _, beat in heard}
         if settled:
             now |= {n: (i, "lost") for n, (i, state) in self.members.items() if n not in now and state != "left"}
         for name, (incarnation, state) in sorted(now.items()):
             known, before = self.members.get(name, (0, ""))
             if incarnation > known:
                 if before in ("present", "stalled"):
-                    yield News("lost", f"{name} ended without leaving", name)
+                    yield News("lost", f"{name} ended without leaving", name, "lost", known)
                 yield News("joined", f"{name} joined" + " again" * (incarnation > 1), name)
                 known, before = incarnation, "present"
             if incarnation == known:
                 if state != before:
                     kind, what = _CHANGES[state]
-                    yield News(kind, f"{name} {what}", name)
+                    cause = parting(beats[name]) if state == "left" else "lost" if state == "lost" else None
+                    yield News(kind, f"{name} {PARTINGS.get(cause, what)}", name, cause, incarnation)
                 self.members.pop(name, None)
                 self.members[name] = (incarnation, state)
         self.members = dict(list(self.members.items())[-KEPT_MEMBERS:])

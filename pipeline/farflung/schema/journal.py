@@ -1,10 +1,11 @@
 """A run's curves and events. Writers leave batches in an inbox, and a synchronizer binds them into pages."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from farflung.schema.wire import Count, Frozen, Name, Nonce, Text
+from farflung.schema.wire import Count, Frozen, Name, Nonce, Text, digest
 
 RUN, EVALUATOR = "run", "evaluator"
 """The sources of curves that are not a learner's."""
@@ -15,6 +16,20 @@ Role = Literal["learner", "synchronizer", "evaluator"]
 Time = Annotated[float, Field(ge=0, lt=1e11)]
 Members = dict[Name, tuple[Count, Text]]
 """Each learner's incarnation, and whether it was last seen present, stalled, lost or left."""
+Cause = Literal["finished", "preempted", "replaced", "crashed", "lost"]
+"""Why a learner has stopped."""
+LONGEST_DETAIL = 4000
+Detail = Annotated[str, Field(max_length=LONGEST_DETAIL)]
+Scores = dict[Text, dict[Text, Annotated[float, Field(allow_inf_nan=False)]]]
+"""What evaluators have logged, by the `key_of` the weights, and then by name."""
+
+
+def key_of(versions: Sequence[int]) -> str:
+    return digest(repr(tuple(versions)).encode())[:16]
+
+
+def announced_key(run: str, number: int) -> str:
+    return f"journal/{run}/announced/{number:012d}"
 
 
 def source_of(learner: str) -> str:
@@ -48,6 +63,29 @@ class Event(Frozen):
     message: Text
     learner: Name | None = None
     tokens: Count | None = None
+    cause: Cause | None = None
+    detail: Detail | None = None
+    """The end of a traceback, or the last lines of output."""
+
+
+class Ending(Frozen):
+    """Of one process of a learner."""
+
+    TAG = "Ending"
+    incarnation: Count
+    time: Time
+    cause: Cause
+    what: Text
+    """It follows the learner's name in a sentence."""
+    detail: Detail = ""
+
+
+class Announced(Frozen):
+    """The warnings of which a webhook has been told, and that have not cleared."""
+
+    TAG = "Announced"
+    nonce: Nonce
+    conditions: dict[str, str]
 
 
 class Traffic(Frozen):
@@ -74,6 +112,9 @@ class Batch(Frozen):
     traffic: Traffic = Traffic()
     """Since the writer's last batch."""
     members: Members | None = None
+    endings: dict[Name, Ending] = {}  # noqa: RUF012
+    """With the members: why the last few that are absent have stopped."""
+    scores: Scores = {}  # noqa: RUF012
 
 
 class Page(Frozen):
@@ -87,6 +128,9 @@ class Page(Frozen):
     """Each recent writer's last batch in this or any earlier page. The fields below also sum up all pages so far."""
     traffic: dict[Role, Traffic] = {}  # noqa: RUF012
     members: Members = {}  # noqa: RUF012
+    endings: dict[Name, Ending] = {}  # noqa: RUF012
+    scores: Scores = {}  # noqa: RUF012
+    """Of the checkpoints, and of the newest versions, which may yet be pinned."""
     audited: Count = 0
     """The position up to which the admin chain's actions stand in the pages as events."""
 

@@ -30,6 +30,10 @@ def lease_record(number: int) -> str:
     return f"claims/_leases/{number:012d}"
 
 
+def ending(learner: str, incarnation: int) -> str:
+    return f"claims/_endings/{learner}@{incarnation:08d}"
+
+
 def spare(record: str) -> str:
     """Beside the record, so that the same rights cover it. No role may write beside the manifest."""
     return ("admin/" if record == MANIFEST else "") + record + SPARE

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from farflung.schema.data import DataPlan
+from farflung.schema.journal import Ending
 from farflung.schema.records import Commit, Rejected, Tally
 from farflung.schema.spans import Spans
 from farflung.schema.wire import Amount, Count, Frozen, Name, Nonce, Text
@@ -245,6 +246,8 @@ class Lease(Frozen):
     """What keeps it from writing snapshots or cleaning up."""
     slow_path: Text = ""
     """Why it lacks Redis. It then leaves the fragments to those that have it."""
+    endings: dict[Name, Ending] = {}  # noqa: RUF012
+    """From the journal, which outlasts the learners' last heartbeats."""
 
 
 class Mailbox(Frozen):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from farflung.ledger.checkpoints import pin, published_work, require_readable
+from farflung.ledger.journal.scores import resolve
 from farflung.ledger.ledger import Ledger
 from farflung.schema import keys
 from farflung.schema.control import AdminAction, ControlState, apply_action
@@ -14,6 +15,7 @@ from farflung_services.status.models import Receipt
 from farflung_services.status.observer import Observer
 from farflung_services.status.view import build_status
 
+HEAVIEST = 1_000_000
 _OBSTACLES = ("quorum_unreachable", "no_synchronizer")
 _REOPENING = "a rollback or a higher total_tokens reopens it"
 _FOR_TRAINING = ("resume", "weight", "set")
@@ -26,6 +28,14 @@ def require_learner(ledger: Ledger, name: str) -> None:
         known = False
     if not known:
         raise NotFoundError(f"no learner named {name!r} has joined this run; `farflung status` lists them")
+
+
+def check_weight(weight: object) -> object:
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight <= HEAVIEST:
+        raise UsageError(
+            f"a weight must be a finite number from 0 to {HEAVIEST:,}, such as 0.5, and not {weight!r:.40}"
+        )
+    return weight
 
 
 class Operator:
@@ -44,6 +54,7 @@ class Operator:
 
     def weight(self, name: str, weight: float) -> Receipt:
         require_learner(self._ledger, name)
+        check_weight(weight)
         return self._apply(AdminAction(action="weight", name=name, weight=weight), f"{name} has weight {weight:g}")
 
     def set(self, values: Mapping[str, Any]) -> Receipt:
@@ -63,6 +74,7 @@ class Operator:
         return self._apply(AdminAction(action="stop"), "the run ends after one last round of each fragment")
 
     def checkpoint(self, name: str) -> Receipt:
+        name = resolve(self._ledger, name)
         is_new = name not in self._ledger.control().checkpoints
         control = pin(self._ledger, name, self._author)
         pinned = control.checkpoint(name)
@@ -72,11 +84,11 @@ class Operator:
         return self._receipt(control, is_new, message)
 
     def unpin(self, name: str) -> Receipt:
-        check_name(name, "checkpoint name")
+        name = check_name(resolve(self._ledger, name), "checkpoint name")
         return self._apply(AdminAction(action="unpin", name=name), f"no checkpoint is named {name} now")
 
     def rollback(self, name: str) -> Receipt:
-        self._ledger.control().checkpoint(name)
+        name = self._ledger.control().checkpoint(resolve(self._ledger, name)).name
         require_readable(self._ledger, name)
         return self._apply(AdminAction(action="rollback", name=name), f"the run returns to checkpoint {name}")
 

@@ -63,7 +63,10 @@ def _add_errors(app: FastAPI) -> None:
 def _in_words(fault: dict[str, Any]) -> str:
     if isinstance(ours := fault.get("ctx", {}).get("error"), UsageError):
         return str(ours)
-    return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+    field = ".".join(str(part) for part in fault["loc"][1:]) or "the body"
+    known = {"missing": f"{field} is missing", "extra_forbidden": f"{field} is unknown"}
+    known["json_invalid"] = "the body is not JSON"
+    return known.get(fault["type"]) or f"{field} is wrong: {fault['msg'].replace('Input should', 'it must')}"
 
 
 def _problem(code: int, detail: str) -> Response:
@@ -99,9 +102,9 @@ def _add_monitoring(app: FastAPI, observer: Observer) -> None:
             observer.ledger.control()
         except FarflungError:
             store = "unreachable"
-        readiness = Readiness(store=store, redis=observer.listen().state)
-        response.status_code = 503 if "unreachable" in (readiness.store, readiness.redis) else 200
-        return readiness
+        heard = observer.listen()
+        response.status_code = 503 if store != "ok" or (heard.state == "unreachable" and not heard.audible) else 200
+        return Readiness(store=store, redis=heard.state)
 
 
 def _add_pages(app: FastAPI) -> None:

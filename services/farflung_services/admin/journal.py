@@ -21,7 +21,7 @@ class Curve(BaseModel):
     name: str
     source: str = Field(description="`run`, `evaluator` or a learner.")
     time: list[float] = Field(description="Each point's, in Unix seconds and in rising order.")
-    tokens: list[int] = Field(description="The run's count at each point. It falls at a rollback.")
+    tokens: list[int] = Field(description="The run's count at each point. With `undone`, it falls at a rollback.")
     value: list[float]
 
 
@@ -42,9 +42,10 @@ def journal_routes(past: Past) -> APIRouter:
         points: Annotated[int, Query(ge=2, le=10 * POINTS, description="The most for one curve.")] = POINTS,
         learner: Learner = None,
         learners: Annotated[int, Query(ge=0, description="The most learners' curves of one name.")] = 8,
+        undone: Annotated[bool, Query(description="Also the points that rollbacks have undone.")] = False,
     ) -> Span:
         """The curves and events of any span of the run. The narrower the span, the finer the curves."""
-        view = past.view(since, until, points)
+        view = past.view(since, until, points, undone)
         wanted = {key: rows for key, rows in view.curves.items() if learner is None or key[1] == source_of(learner)}
         shown, events = _few_learners(wanted, learners), _about(learner, view.events)
         return Span(

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Query, Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from farflung.ledger.journal.scores import BEST
 from farflung.schema.errors import NotFoundError, UsageError
 from farflung.schema.settings import LIVE, LIVE_WHEN_DECOUPLED, Settings
-from farflung.schema.wire import Name, check_name
+from farflung.schema.wire import check_name
 from farflung_services.admin.access import AccessTokens, Role
-from farflung_services.admin.actions import Operator, require_learner
+from farflung_services.admin.actions import HEAVIEST, Operator, check_weight, require_learner
 from farflung_services.admin.journal import journal_routes
 from farflung_services.status.checkpoints import Listed, list_checkpoints
 from farflung_services.status.history import RECENT_ROUNDS
@@ -30,13 +31,20 @@ class Problem(BaseModel):
 
 class NewWeight(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    weight: float = Field(ge=0, allow_inf_nan=False, strict=True, examples=[0.5])
+    weight: Annotated[float, BeforeValidator(check_weight)] = Field(
+        ge=0, le=HEAVIEST, allow_inf_nan=False, strict=True, examples=[0.5]
+    )
+
+
+def _name_or_best(name: Any) -> Any:
+    return name if isinstance(name, str) and name.startswith(BEST) else check_name(name, "checkpoint name")
 
 
 class Named(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    name: Annotated[Name, BeforeValidator(lambda name: check_name(name, "checkpoint name"))] = Field(
-        description="1 to 63 letters, digits, '.', '_' or '-', starting with a letter or digit.",
+    name: Annotated[str, BeforeValidator(_name_or_best)] = Field(
+        pattern=r"^([A-Za-z0-9][A-Za-z0-9._-]{0,62}|best:[\s\S]*)$",
+        description="1 to 63 letters, digits, '.', '_' or '-', starting with a letter or digit. Or best:METRIC.",
         examples=["before-decay"],
     )
 
@@ -138,7 +146,7 @@ def reading_routes(observer: Observer, tokens: AccessTokens) -> APIRouter:
 
     @router.get("/checkpoints")
     def checkpoints() -> list[Listed]:
-        """With their time, tokens and loss, oldest first."""
+        """With their time, tokens, training loss and evaluated metrics, oldest first."""
         return list_checkpoints(ledger, past)
 
     router.include_router(journal_routes(past := Past(ledger)))

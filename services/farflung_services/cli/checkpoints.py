@@ -3,7 +3,7 @@
 from contextlib import closing
 from dataclasses import asdict
 from json import dumps
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,26 +13,42 @@ from farflung_services.cli.options import ConfigOption, JsonOption, SetOption, S
 from farflung_services.cli.output import columns, figure, note, say, when
 from farflung_services.cli.storage import open_ledger
 
+if TYPE_CHECKING:
+    from farflung_services.status.checkpoints import Listed
+
 
 def checkpoints(store: StoreOption = None, redis: UnusedRedis = None, json: JsonOption = False) -> None:
-    """List the checkpoints with their time, tokens and loss, oldest first."""
+    """List the checkpoints with their time, tokens and metrics, oldest first."""
     from farflung_services.status.checkpoints import list_checkpoints
     from farflung_services.status.past import Past
 
     ledger = open_ledger(store)
     with closing(Past(ledger)) as past:
         listed = list_checkpoints(ledger, past)
-    rows = [("name", "time", "tokens", "loss", "kept", "")]
-    for one in listed:
-        if json:
-            print(dumps(asdict(one)))
-        evaluated = ", ".join(f"{name} {value:.4g}" for name, value in one.evaluated.items())
-        kept = "for now" if one.automatic else "for good"
-        rows.append((one.name, when(one.time), figure(one.tokens), figure(one.loss, ".4f"), kept, evaluated))
     if not listed:
         note("the run has no checkpoints yet; pin one with `farflung checkpoint NAME`")
-    elif not json:
-        say(columns(rows, right=(2, 3)))
+    elif json:
+        print(*(dumps(asdict(one)) for one in listed), sep="\n")
+    else:
+        _tabulate(listed)
+
+
+def _tabulate(listed: "list[Listed]") -> None:
+    metrics = sorted({name for one in listed for name in one.evaluated})
+    rows = [("name", "time", "tokens", "training loss", *metrics, "kept", "also named")]
+    for one in listed:
+        figures = (
+            figure(one.tokens),
+            figure(one.loss, ".4f"),
+            *(figure(one.evaluated.get(name), ".5g") for name in metrics),
+        )
+        kept = "for good" if not one.automatic else "while best" if one.best else "for now"
+        rows.append((one.name, when(one.time), *figures, kept, ", ".join(one.best)))
+    say(columns(rows, right=range(2, 4 + len(metrics))))
+    others = (
+        "The others are an evaluator's, for these very weights." if metrics else "To compare them, run an evaluator."
+    )
+    note(f"The training loss is the learners' mean over the minute before, on their own batches. {others}")
 
 
 def fork(

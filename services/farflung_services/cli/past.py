@@ -45,7 +45,9 @@ def metrics(
     redis: UnusedRedis = None,
     json: JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the points as CSV.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Every stored point, even of a long run.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every stored point, even what a rollback has undone.")
+    ] = False,
 ) -> None:
     """Show the run's curves: the last value of each, or with --json or --csv, their points."""
     if json and as_csv:
@@ -80,3 +82,5 @@ def events(store: StoreOption = None, redis: UnusedRedis = None, json: JsonOptio
                 print(event.model_dump_json(exclude_none=True))
             else:
                 say(f"{when(event.time)}  {event.kind:<11}  {' '.join(plain(event.message).splitlines())}")
+                for line in (event.detail or "").splitlines():
+                    say(f"    | {line}")

@@ -1,6 +1,7 @@
 """`farflung run`: an unchanged command as a learner."""
 
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Sequence
@@ -77,7 +78,8 @@ def _run_one(
     commands: list[Command] = []
     with passing_signals_on(commands) as signals:
         commands.append(command := Command(words, env, folder / "report"))
-        status = command.process.wait()
+        command.process.wait()
+    status = command.finish(was_told=bool(signals))
     # Under srun or ssh, every rank may have been on another machine.
     if status == 0 and not signals and not command.has_joined and _claims(env["FARFLUNG_STORE"], name) <= claims:
         raise FarflungError(auto.NOT_JOINED)
@@ -95,9 +97,8 @@ def _claims(store: str, name: str | None) -> int:
     from farflung.transport.urls import open_store
 
     try:
-        return sum(
-            "@" in entry.key for entry in open_store(store, QUICK).entries(f"claims/{name}@" if name else "claims/")
-        )
+        claim = re.compile(rf"claims/{re.escape(name) if name else '[^/]+'}@\d+")
+        return sum(bool(claim.fullmatch(entry.key)) for entry in open_store(store, QUICK).entries("claims/"))
     except FarflungError:
         return 0
 

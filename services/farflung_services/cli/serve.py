@@ -76,11 +76,15 @@ def admin(
         Path | None, typer.Option(metavar="FILE", help="Serve HTTPS, with this PEM file.")
     ] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key. Default: in the same file.")] = None,
+    notify: Annotated[
+        str | None, typer.Option(metavar="URL", help="A webhook, for warnings and the end. Default: $FARFLUNG_NOTIFY.")
+    ] = None,
     log_json: LogJsonOption = False,
 ) -> None:
     """Serve the dashboard, the admin API and Prometheus metrics."""
     from farflung_services.admin.access import AccessTokens
     from farflung_services.admin.api import create_app
+    from farflung_services.admin.notifier import notifying
     from farflung_services.admin.server import Server
     from farflung_services.status.observer import Observer
 
@@ -89,7 +93,7 @@ def admin(
     if tls_key and not tls_certificate:
         raise UsageError("--tls-key needs --tls-certificate too")
     tls = (tls_certificate, tls_key or tls_certificate) if tls_certificate else None
-    with closing(Observer.open(store, redis)) as observer:
+    with closing(Observer.open(store, redis)) as observer, notifying(observer, notify):
         server = Server(create_app(observer, tokens), host, port, tls)
         if problem := observer.listen().problem:
             log.warning("%s. Serving what the store holds until it is back", problem)

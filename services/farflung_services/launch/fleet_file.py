@@ -14,14 +14,13 @@ from farflung.schema.errors import UsageError
 from farflung.schema.parsing import parse_count, parse_toml, tidy
 from farflung.schema.settings import parse_settings
 from farflung.schema.wire import check_name
-from farflung.transport.redaction import redact
+from farflung.transport.redaction import SECRET_LOOKING, redact
 from farflung.transport.urls import store_address
 from farflung_services.launch import shell
 from farflung_services.preflight.job import Job as PlanJob
 
 BackendName = Literal["local", "slurm", "skypilot"]
 REFERENCE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
-SECRET_LOOKING = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|API_KEY|ACCESS_KEY)(_KEY|_ID)?$")
 _OURS = {"FARFLUNG_STORE", "FARFLUNG_REDIS", "FARFLUNG_LEARNER", "FARFLUNG_JOB"}
 _LEADING_COMMENTS = re.compile(r"\A\s*(#.*\s*)*")
 _WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")

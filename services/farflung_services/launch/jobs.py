@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from farflung.ledger.buses.address import PASSWORD, USER
 from farflung.schema.errors import UsageError
 from farflung.schema.wire import digest
+from farflung.transport.redaction import SECRET_LOOKING
 from farflung_services.launch import credentials, shell, store_access
-from farflung_services.launch.fleet_file import SECRET_LOOKING, FleetFile, Group, Services, Site
+from farflung_services.launch.fleet_file import FleetFile, Group, Services, Site
 from farflung_services.launch.sizes import Size, size_of
 from farflung_services.launch.spec import EVERYWHERE, LOOPBACK, JobSpec
 from farflung_services.launch.state import State
@@ -130,8 +131,7 @@ class Jobs:
             is_ours = variable.startswith("FARFLUNG_") and not variable.startswith("FARFLUNG_S3_")
             if variable in withheld or is_ours or (site.backend == "skypilot" and variable not in store_access.ADDRESS):
                 continue
-            is_secret = SECRET_LOOKING.search(variable) or variable.endswith("CONNECTION_STRING")
-            (hidden if is_secret and variable.isidentifier() else inherited)[variable] = value
+            (hidden if SECRET_LOOKING.search(variable) and variable.isidentifier() else inherited)[variable] = value
         plain = {variable: value for variable, value in site.env.items() if not shell.expands(value)}
         env = env | plain | {"FARFLUNG_STORE": self._store}
         size = size_of(self._fleet, site) if spec.role in ("services", "learner") else None

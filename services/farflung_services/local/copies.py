@@ -54,6 +54,7 @@ def run_copies(
                 if number in ended or (status := command.process.poll()) is None:
                     continue
                 ended.add(number)
+                command.finish(was_told=bool(signals) or given_up)
                 if (status or not command.has_joined) and not given_up:
                     say(f"learner-{number}: " + (f"it has ended with status {status}" if status else auto.NOT_JOINED))
                     failure = failure or status or 1

@@ -15,6 +15,7 @@ from farflung.schema.errors import FarflungError, UnavailableError
 from farflung.transport.bus.redis_bus import RedisBus
 from farflung_services.admin.access import AccessTokens
 from farflung_services.admin.api import create_app
+from farflung_services.admin.notifier import notifying
 from farflung_services.admin.server import Server
 from farflung_services.local import bus
 from farflung_services.local.supervisor import PYTHON, Child
@@ -90,4 +91,5 @@ def local_stack(
         if not redis:
             stack.bus = stack.spawn("bus", *PYTHON, bus.__name__, str(bus_port))
             stack.bus.wait_until(lambda: observer.listen().state == "ok")
-        yield stack
+        with notifying(observer):
+            yield stack

@@ -18,7 +18,7 @@ _LATE_SHARE = 0.75
 _MIN_ROUNDS = 4
 _BEATING_S = 3.0
 _STRETCH = 1.25
-_LOST_NEWS_S = 600.0
+_LOST_NEWS_S, _CRASH_NEWS_S = 600.0, 86_400.0
 _NAMED = 5
 _OVERDUE = 3
 _LOST_INTERVALS = 2
@@ -173,15 +173,25 @@ def _failing(fragments: list[FragmentStatus]) -> list[Alert]:
 
 def _absences(learners: list[LearnerStatus]) -> Iterator[Alert]:
     if quarantined := [one for one in learners if one.state == "quarantined"]:
-        first = quarantined[0]
+        held = quarantined[0]
         message = (
-            f"quarantined: {listed([one.name for one in quarantined])} ({first.name} was {first.detail}); "
-            f"check its data and learning rate, then `farflung resume {first.name}`"
+            f"quarantined: {listed([one.name for one in quarantined])} ({held.name} was {held.detail}); "
+            f"check its data and learning rate, then `farflung resume {held.name}`"
         )
         yield Alert(code="quarantined", critical=False, message=message)
-    if lost := [one.name for one in learners if one.state == "lost" and (one.heard_s_ago or math.inf) < _LOST_NEWS_S]:
+    lost = [one.name for one in learners if one.cause == "lost" and (one.heard_s_ago or math.inf) < _LOST_NEWS_S]
+    if lost:
         message = f"gone silent: {listed(lost)}; a learner rejoins when it is restarted with the same command"
-        yield Alert(code="learner_lost", critical=False, message=message)
+        yield Alert(code="learner_lost", critical=False, message=message, learners=tuple(lost))
+    crashed = {
+        one.name: one.detail for one in learners if one.cause == "crashed" and (one.heard_s_ago or 0) < _CRASH_NEWS_S
+    }
+    if crashed:
+        first, *others = crashed
+        message = f"{first} {crashed[first]}" + (f" (also crashed: {listed(others)})" if others else "")
+        yield Alert(
+            code="learner_crashed", critical=False, message=f"{message}; its events say more", learners=tuple(crashed)
+        )
 
 
 def _waste(seen: Observation, learners: list[LearnerStatus]) -> Iterator[Alert]:

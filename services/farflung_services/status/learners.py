@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from farflung.protocol.chronicle import parting
 from farflung.protocol.liveness import presence
+from farflung.schema.journal import Ending
 from farflung.schema.messages import Fault, Heartbeat
 from farflung_services.status.models import LastRejection, LearnerState, LearnerStatus
 from farflung_services.status.observer import Observation
@@ -33,12 +35,15 @@ def describe_learners(seen: Observation, also: str | None = None) -> list[Learne
         for entry in view.rejected
     }
     steered = {*control.paused, *control.quarantined, *control.weights, *([also] if also else [])}
+    endings = {name: ending for _, lease in seen.heard.leases for name, ending in lease.endings.items()}
     learners = []
-    for name in sorted({*beats, *recorded, *seen.recent.marks, *steered}):
+    for name in sorted({*beats, *endings, *recorded, *seen.recent.marks, *steered}):
         if name in beats:
             figures = _heard(seen, *beats[name])
         else:
             figures = _unheard(seen, name) | {"tokens": recorded.get(name, (0, 0))[1]}
+        if name in endings:
+            figures |= _ended(seen, endings[name], figures)
         learners.append(
             LearnerStatus(
                 name=name,
@@ -53,6 +58,24 @@ def describe_learners(seen: Observation, also: str | None = None) -> list[Learne
     absent = [one for one in learners if one.state in ("lost", "left") and one.heard_s_ago and one.name not in steered]
     forgotten = {one.name for one in sorted(absent, key=lambda one: one.heard_s_ago or 0)[SHOWN_ABSENT:]}
     return [one for one in learners if one.name not in forgotten]
+
+
+def _ended(seen: Observation, ending: Ending, figures: dict[str, Any]) -> dict[str, Any]:
+    """What the journal says, unless the learner has been heard since."""
+    is_heard = "incarnation" in figures
+    if is_heard and (figures["incarnation"] != ending.incarnation or figures["state"] not in ("left", "lost")):
+        return {}
+    if is_heard:
+        return {"cause": ending.cause} | ({"detail": ending.what} if ending.cause != "lost" else {})
+    state = "lost" if ending.cause == "lost" else "left"
+    age_s = max(1.0, seen.time - ending.time)
+    return {
+        "state": state,
+        "cause": ending.cause,
+        "detail": ending.what,
+        "heard_s_ago": age_s,
+        "incarnation": ending.incarnation,
+    }
 
 
 def _hold(seen: Observation, name: str) -> tuple[LearnerState, str] | None:
@@ -96,6 +119,7 @@ def _heard(seen: Observation, age_s: float, heartbeat: Heartbeat) -> dict[str, A
     return {
         "state": state,
         "detail": detail,
+        "cause": parting(heartbeat) if state == "left" else "lost" if state == "lost" else None,
         "problem": "" if state in ("lost", "left") else "; ".join(map(_describe_fault, heartbeat.faults)),
         "slow_path": heartbeat.slow_path,
         "region": heartbeat.about.region,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from farflung.schema.control import AdminRecord, Checkpoint
+from farflung.schema.journal import Cause
 from farflung.schema.messages import Obstacle, Phase
 from farflung.schema.records import Commit, Merged
 from farflung.schema.settings import Settings
@@ -23,6 +24,7 @@ AlertCode = Literal[
     "round_failing",
     "quarantined",
     "learner_lost",
+    "learner_crashed",
     "always_late",
     "link_too_slow",
     "not_committing",
@@ -44,6 +46,7 @@ class Alert(Frozen):
     code: AlertCode
     critical: bool = Field(description="Whether it keeps rounds from committing.")
     message: str = Field(description="What is wrong, and what to change.")
+    learners: tuple[str, ...] = Field(default=(), description="Those that have stopped, if it is about such.")
 
 
 class Rejection(Frozen):
@@ -63,6 +66,7 @@ class LearnerStatus(Frozen):
     name: str
     state: LearnerState
     detail: str = Field("", description="Its phase while it joins or leaves, or why it is not active.")
+    cause: Cause | None = Field(None, description="Why it has stopped, if it has.")
     problem: str = Field("", description="What it reports as failing, such as its uploads.")
     slow_path: str = Field("", description="Why its messages go through the bucket, if they do.")
     held: bool = Field(False, description="Paused or quarantined in the admin chain, whether or not it is live.")

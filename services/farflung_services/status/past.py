@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 from farflung.ledger.journal.curves import Curves, in_order, join_curves, thin, whole
 from farflung.ledger.journal.pages import Journal, Place, children, covering, unseen
 from farflung.ledger.ledger import Ledger
-from farflung.schema.journal import FAN_OUT, Batch, Event, Role, Summary, Traffic
+from farflung.ledger.lineage import Lineage, read_lineage
+from farflung.schema.journal import FAN_OUT, Batch, Event, Role, Scores, Summary, Traffic
 
 READERS = 16
 MOST_PAGES = 56
@@ -41,9 +43,16 @@ class Past:
         self._ledger, self._pool = ledger, ThreadPoolExecutor(READERS, thread_name_prefix="farflung-past")
         self._map: Callable[..., Iterator[Any]] = self._pool.map if parallel else map
         self._journal = Journal(ledger, self._map)
+        self._lineage_of = lru_cache(1)(partial(read_lineage, ledger))
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def lineage(self) -> Lineage:
+        return self._lineage_of(self._ledger.control().generation)
+
+    def scores(self) -> Scores:
+        return self._journal.scores()
 
     def _tail(self) -> tuple[int, Summary]:
         """How many pages there are, and what is in none of them yet."""
@@ -52,8 +61,8 @@ class Past:
         admin = _admin_batch(self._journal.admin_events(last.audited)[0], now)
         return length, whole([*unseen(waiting, last.serials), admin], now)
 
-    def view(self, since: float = 0.0, until: float = NEVER, points: int = POINTS) -> View:
-        """The narrower the span of Unix time, the finer the pages that it is drawn from."""
+    def view(self, since: float = 0.0, until: float = NEVER, points: int = POINTS, undone: bool = False) -> View:
+        """The narrower the span of Unix time, the finer its pages. `undone` adds what is not in the model's lineage."""
         length, tail = self._tail()
         pages = self._read(covering(length), since, until)
         while coarse := sorted((place for place in pages if place[0]), reverse=True):
@@ -63,6 +72,9 @@ class Past:
             pages = kept | self._read([child for place in opened for child in children(place)], since, until)
         parts = [*pages.values(), tail]
         curves = join_curves(series for part in parts for series in part.series)
+        if not undone:
+            lineage = self.lineage()
+            curves = {key: rows[lineage.holds(rows)] for key, rows in curves.items()}
         inside = {key: rows[(since <= rows[:, 0]) & (rows[:, 0] <= until)] for key, rows in sorted(curves.items())}
         return View(
             {key: thin(rows, points) for key, rows in inside.items() if len(rows)},

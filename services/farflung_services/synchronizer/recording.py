@@ -2,13 +2,19 @@
 
 from contextlib import suppress
 
+from farflung.ledger.endings import read_ending
 from farflung.ledger.journal.pages import Journal
 from farflung.ledger.journal.writer import JournalWriter
 from farflung.ledger.ledger import Ledger
-from farflung.protocol.chronicle import Chronicle
+from farflung.protocol.chronicle import Chronicle, News
 from farflung.schema.errors import FarflungError
+from farflung.schema.journal import Ending
 from farflung_services.synchronizer.driver import Driver
 from farflung_services.synchronizer.health import Health
+
+EXPLAIN_AFTER_S = 2.5
+"""A process that has been replaced, or the one that started it, needs a moment to record why it has stopped."""
+KEPT_ENDINGS = 32
 
 
 class Recorder:
@@ -21,9 +27,17 @@ class Recorder:
         self._held: set[int] = set()
         self._problem = ""
         self._position = 0
+        self._ledger = ledger
+        self._stops: list[tuple[float, float, News, int]] = []
+        """Those whose cause may yet be recorded, each with our clock, the time and the run's tokens."""
+
+    @property
+    def endings(self) -> dict[str, Ending]:
+        return self._writer.endings if self._chronicle else {}
 
     def turn(self) -> float:
         self._observe()
+        self._explain_stops(EXPLAIN_AFTER_S)
         control = self._driver.control
         if self._writer.due or control.position != self._position:
             self.flush()
@@ -31,6 +45,7 @@ class Recorder:
 
     def finish(self) -> None:
         self._observe()
+        self._explain_stops(0.0)
         self.flush()
 
     def flush(self) -> None:
@@ -51,11 +66,33 @@ class Recorder:
         settings = self._driver.control.settings
         settled = self._runtime.now() - max(self._began_at, self._troubled_at) > settings.learner_timeout_s
         for news in chronicle.news(heard, settings, settled):
-            self._writer.event(*news, tokens=tokens)
+            if news.cause:
+                self._stops.append((self._runtime.now(), self._runtime.wall(), news, tokens))
+            else:
+                self._writer.event(news.kind, news.message, news.learner, tokens)
+        self._keep_endings(self._writer.endings)
         self._writer.members = dict(chronicle.members)
         if not self._problem and not self._driver.control.sealed:  # or the heartbeats are old
             for source, name, value in chronicle.figures(heard, settings):
                 self._writer.point(name, source, value, tokens)
+
+    def _keep_endings(self, endings: dict[str, Ending]) -> None:
+        members = self._chronicle.members if self._chronicle else {}
+        absent = {name: incarnation for name, (incarnation, state) in members.items() if state in ("left", "lost")}
+        kept = [(name, ending) for name, ending in endings.items() if absent.get(name) == ending.incarnation]
+        self._writer.endings = dict(sorted(kept, key=lambda entry: entry[1].time)[-KEPT_ENDINGS:])
+
+    def _explain_stops(self, after_s: float) -> None:
+        while self._stops and self._runtime.now() - self._stops[0][0] >= after_s:
+            _, time, news, tokens = self._stops.pop(0)
+            assert news.learner and news.cause
+            name, what = news.learner, news.message.removeprefix(f"{news.learner} ")
+            ending = Ending(incarnation=news.incarnation, time=time, cause=news.cause, what=what)
+            with suppress(FarflungError):
+                ending = read_ending(self._ledger, name, news.incarnation) or ending
+            more = {"time": time, "cause": ending.cause, "detail": ending.detail}
+            self._writer.event(news.kind, f"{name} {ending.what}", name, tokens, **more)
+            self._keep_endings(self._writer.endings | {name: ending.model_copy(update={"time": time, "detail": ""})})
 
     def _note_outage(self, tokens: int) -> None:
         problem, now = self._health.problem, self._runtime.now()
@@ -81,4 +118,5 @@ class Recorder:
         elif self._chronicle is None:
             with suppress(FarflungError):
                 self._journal.bind()
-                self._chronicle = Chronicle(self._journal.last_page(self._journal.length()).members)
+                last = self._journal.last_page(self._journal.length())
+                self._chronicle, self._writer.endings = Chronicle(last.members), last.endings

@@ -200,7 +200,7 @@ class Synchronizer:
             self._health.failed("lease", error, self._ledger.runtime.now())
         else:
             self._health.worked("lease")
-        lease = driver.lease(self._capacity)
+        lease = driver.lease(self._capacity).model_copy(update={"endings": self._recorder.endings})
         try:
             self._peers.renew(lease)
         except FarflungError as error:

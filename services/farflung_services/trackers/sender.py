@@ -90,11 +90,13 @@ class Sender:
 def _chunks(past: Past, cursor: Cursor) -> Iterator[tuple[list[Point], list[Event]]]:
     points: list[Point] = []
     events: list[Event] = []
+    lineage = past.lineage()
     for batch in past.batches(cursor):
         events += batch.events
         for (name, source), rows in join_curves(batch.series).items():
             tag = name if source == RUN else f"{name}/{source}"
-            points += [Point(when, round(tokens), tag, value) for when, tokens, value in rows.tolist()]
+            for (when, tokens, value), is_held in zip(rows.tolist(), lineage.holds(rows), strict=True):
+                points.append(Point(when, round(tokens), tag if is_held else f"undone/{tag}", value))
         if len(points) >= MOST_POINTS:
             yield points, events
             points, events = [], []

@@ -11,6 +11,7 @@ from benchmarks.stacks.recipes import ENVIRONMENT, STACKS, Titan, Trl
 
 from cli.command import answer_here
 from farflung_services.status.history import history
+from farflung_services.status.past import Past
 from integrations.auto.commands import PYTHON, SCRIPTS, ledger_here, run_here, seen
 from support.cluster import assert_same
 from support.tools import ROOT
@@ -43,6 +44,7 @@ def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs
     for commit in history(ledger_here()):
         steps.update({entry.learner: entry.steps for entry in commit.merged if commit.fragment == 0})
     assert len(steps) == 2 and steps.total() == STEPS, output
+    assert not getattr(stack, "method", "") == "grpo" or ("reward", "learner-1") in Past(ledger_here()).curves()
     answer_here("export", "--store", "farflung-run", "export")
     for folder in ("out", "out-learner-2"):
         assert_same(stack.saved(folder), stack.exported("export"))
@@ -52,4 +54,5 @@ def test_lightnings_command_line():
     optimizer = ("--optimizer=AdamW", "--trainer.max_epochs=2", "--trainer.enable_progress_bar=false")
     output = run_here(PYTHON, SCRIPTS / "lightning_cli.py", "fit", "--trainer.accelerator=cpu", *optimizer)
     assert seen(output) == Counter(2 * list(range(96))), output
+    assert ("largest", "learner-2") in Past(ledger_here()).curves()
     assert len(set(re.findall(r'"by": "(.*?)"', output))) == len(list(Path().glob("lightning_logs/*/*/*.ckpt"))) == 2

@@ -1,6 +1,7 @@
 """Making an unchanged command a learner. `environment` gives every Python that it starts the hooks of `hooks`."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,3 +26,9 @@ def environment(base: Mapping[str, str], report: Path) -> dict[str, str]:
 
 def has_reached(report: Path, word: str) -> bool:
     return report.exists() and word in report.read_text(encoding="ascii").split()
+
+
+def learner_in(report: Path) -> tuple[str, int] | None:
+    """The name and the incarnation with which the command has last joined."""
+    found = re.findall(r"(\S+)@(\d+)", report.read_text(encoding="ascii")) if report.exists() else []
+    return (found[-1][0], int(found[-1][1])) if found else None

@@ -52,7 +52,7 @@ def _join(join: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         watch.step_aside()
     _tell(JOINING)
     run = join(*args, **kwargs)
-    _tell(JOINED)
+    _tell(f"{JOINED} {run.name}@{run._incarnation}")
     os.environ.pop(REPORT, None)  # what it starts from now on is a helper
     return run
 

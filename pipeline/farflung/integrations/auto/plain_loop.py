@@ -209,7 +209,7 @@ class PlainLoop:
     def _leaving_first(self, destroy: Callable[..., None]) -> Callable[..., None]:
         def leaving(group: Any = None) -> None:
             if group in (None, dist.GroupMember.WORLD):
-                self.abandon() if sys.exc_info()[1] else self.leave()
+                self.abandon(error) if (error := sys.exception()) else self.leave()
             destroy(group)
 
         return leaving
@@ -225,7 +225,7 @@ class PlainLoop:
             sys.stdout.flush()
             os._exit(1)
 
-    def abandon(self) -> None:
+    def abandon(self, error: BaseException | None = None) -> None:
         self.has_left = True
         self._undo.close()
-        self._run.abandon()
+        self._run.__exit__(type(error), error, None) if error else self._run.abandon()

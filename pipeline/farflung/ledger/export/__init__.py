@@ -15,6 +15,7 @@ from farflung.ledger.checkpoints import published
 from farflung.ledger.export.files import Draft, is_for_torch, refuse_older_weights
 from farflung.ledger.export.spill import Spill
 from farflung.ledger.export.targets import plan_export
+from farflung.ledger.journal.scores import resolve
 from farflung.ledger.ledger import Ledger
 from farflung.ledger.weights import PublishedModel, read_model
 from farflung.numerics.state_dicts import unpack_tree
@@ -30,7 +31,7 @@ def export(ledger: Ledger, path: Path, checkpoint: str | None = None, dtype: str
     """
     if re.match(r"\w\w+:/", str(path)):
         raise UsageError("an export goes to a local path, not a URL; to upload it, export to - and pipe that on")
-    genesis = ledger.require_genesis()
+    genesis, checkpoint = ledger.require_genesis(), checkpoint and resolve(ledger, checkpoint)
     names_a_file = path.suffix.lower() == ".safetensors" or is_for_torch(path) or os.path.exists(path)
     as_folder = os.path.isdir(path) or not names_a_file
     folder, plan = path if as_folder else path.parent, plan_export(ledger, None if as_folder else path.name, dtype)

@@ -10,12 +10,13 @@ from farflung.ledger.journal.curves import sum_up, whole
 from farflung.ledger.ledger import Ledger
 from farflung.protocol.chronicle import admin_event
 from farflung.schema.errors import CorruptError
-from farflung.schema.journal import FAN_OUT, Batch, Event, Page, Summary, Traffic, inbox, page_key
+from farflung.schema.journal import FAN_OUT, Batch, Event, Page, Scores, Summary, Traffic, inbox, key_of, page_key
 from farflung.schema.wire import pack
 
 PAGE_BATCHES = 512
 KEPT_WRITERS = 4096
 CACHED_SUMMARIES = 256
+RECENT_SCORES = 8
 
 Place = tuple[int, int]
 """A level, and a page's number in it."""
@@ -80,6 +81,10 @@ class Journal:
         keys = [entry.key for entry in self._ledger.entries(inbox(self._run))][:PAGE_BATCHES]
         return dict(zip(keys, self.map(read, keys), strict=True))
 
+    def scores(self) -> Scores:
+        waiting, last = self.inbox(), self.last_page(self.length())
+        return _with_scores(last.scores, unseen(waiting, last.serials))
+
     def admin_events(self, after: int) -> tuple[list[Event], int]:
         """Those beyond a position of the admin chain, oldest first, and the position that they reach."""
         records = list(takewhile(lambda record: record.control.position > after, self._ledger.audit()))
@@ -92,13 +97,21 @@ class Journal:
         batches, now = unseen(waiting, last.serials), ledger.runtime.wall()
         events, audited = self.admin_events(last.audited)
         serials, traffic, members = dict(last.serials), dict(last.traffic), last.members
+        endings, scores = last.endings, _with_scores(last.scores, batches)
         for batch in batches:
             serials.pop(batch.writer, None)
             serials[batch.writer] = batch.serial
             traffic[batch.role] = traffic.get(batch.role, Traffic()) + batch.traffic
-            members = members if batch.members is None else batch.members
+            if batch.members is not None:
+                members, endings = batch.members, batch.endings
         if events:
             batches.append(Batch(writer="0" * 8, serial=audited, role="synchronizer", time=now, events=tuple(events)))
+        if len(scores) > RECENT_SCORES:
+            kept = {
+                *(key_of(one.versions) for one in ledger.control().checkpoints.values()),
+                *list(scores)[-RECENT_SCORES:],
+            }
+            scores = {key: values for key, values in scores.items() if key in kept}
         if batches:
             page = Page(
                 nonce=ledger.runtime.nonce(),
@@ -107,6 +120,8 @@ class Journal:
                 serials=dict(list(serials.items())[-KEPT_WRITERS:]),
                 traffic=traffic,
                 members=members,
+                endings=endings,
+                scores=scores,
                 audited=audited,
             )
             if not ledger.write_once(page_key(self._run, 0, length + 1), page):
@@ -126,3 +141,12 @@ class Journal:
 def unseen(waiting: Mapping[str, Batch | None], serials: Mapping[str, int]) -> list[Batch]:
     """Each writer's in its own order."""
     return [batch for batch in waiting.values() if batch and batch.serial > serials.get(batch.writer, 0)]
+
+
+def _with_scores(earlier: Scores, batches: list[Batch]) -> Scores:
+    """The last to be logged come last."""
+    scores = dict(earlier)
+    for batch in batches:
+        for key, values in batch.scores.items():
+            scores[key] = scores.pop(key, {}) | values
+    return scores

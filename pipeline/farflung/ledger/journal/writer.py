@@ -4,13 +4,15 @@ import logging
 import math
 import threading
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from farflung.ledger.journal.curves import as_series, thin
 from farflung.ledger.ledger import Ledger
 from farflung.schema.errors import AccessError, FarflungError
-from farflung.schema.journal import Batch, Event, Members, Role, Traffic, batch_key
+from farflung.schema.journal import Batch, Ending, Event, Members, Role, Scores, Traffic, batch_key
 from farflung.schema.wire import pack
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,9 @@ class JournalWriter:
         """Tried and failed. It may have landed all the same, so it goes again just as it is."""
         self._began_at = self._flushed_at = self._runtime.now()
         self._warned = False
+        self._scores: Scores = {}
         self.members: Members | None = None
+        self.endings: dict[str, Ending] = {}
 
     def point(self, name: str, source: str, value: float, tokens: int, time: float | None = None) -> None:
         key = (name, source)
@@ -53,8 +57,15 @@ class JournalWriter:
             if len(rows) > MOST_POINTS:
                 rows[:] = thin(np.array(rows), MOST_POINTS // 2).tolist()
 
-    def event(self, kind: str, message: str, learner: str | None = None, tokens: int | None = None) -> None:
-        event = Event(time=self._runtime.wall(), kind=kind, message=message[:1000], learner=learner, tokens=tokens)
+    def score(self, key: str, values: Mapping[str, float]) -> None:
+        with self._lock:
+            self._scores.setdefault(key, {}).update({name: one for name, one in values.items() if math.isfinite(one)})
+
+    def event(
+        self, kind: str, message: str, learner: str | None = None, tokens: int | None = None, **more: Any
+    ) -> None:
+        given: dict[str, Any] = {"time": self._runtime.wall()} | {name: value for name, value in more.items() if value}
+        event = Event(kind=kind, message=message[:1000], learner=learner, tokens=tokens, **given)
         with self._lock:
             self._events.append(event)
 
@@ -93,6 +104,7 @@ class JournalWriter:
         with self._lock:
             curves, self._curves, events = self._curves, {}, tuple(self._events)
             self._events.clear()
+            scores, self._scores = self._scores, {}
         self._serial += 1
         return Batch(
             writer=self._id,
@@ -103,4 +115,6 @@ class JournalWriter:
             events=events,
             traffic=Traffic(**self._ledger.store.take_traffic()),
             members=self.members,
+            endings=self.endings,
+            scores=scores,
         )

@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
+from farflung.transport.redaction import SECRETS, SHORTEST_SECRET
 from farflung_services.launch.agent.cloud import is_being_reclaimed
 from farflung_services.launch.spec import JobSpec, Report
 
-SHORTEST_SECRET = 6
 NOTICE_EVERY_S = 1.0
 STOPPED = Report("stopped", "it was sent a signal")
 
@@ -23,6 +23,7 @@ class JobContext:
             signal.signal(number, self._notice)
         if spec.spot:
             threading.Thread(target=self._watch_for_notice, daemon=True).start()
+        os.environ[SECRETS] = " ".join(spec.secrets)
         values = [os.environ.get(name, "") for name in spec.secrets]
         for url in [value for value in values if "://" in value]:
             with suppress(ValueError):

@@ -13,6 +13,7 @@ from farflung_services.launch.agent.context import STOPPED, JobContext
 from farflung_services.launch.agent.monitor import RunMonitor
 from farflung_services.launch.spec import LEAVE_S, JobSpec, Report
 from farflung_services.launch.stage import Stage
+from farflung_services.local.exits import report_exit
 from farflung_services.local.supervisor import Child
 
 DISMISSED = Report("dismissed", "it was told to leave")
@@ -127,10 +128,13 @@ def _supervise(context: JobContext, monitor: RunMonitor, script: Child, joins: P
     if report:
         return report
     script.stop(ORPHANS_S)
+    has_joined = context.spec.role != "learner" or auto.has_reached(joins, auto.JOINED)
+    was_preempted = attempt.interruption == "was preempted"
+    report_exit(None, joins, os.environ["FARFLUNG_LEARNER"], script.status or 0, script.last_lines, was_preempted)
+    joins.unlink(missing_ok=True)
     if monitor.stage() >= Stage.STOPPING:
         return FINISHED
     if script.status == 0 and not attempt.interruption:
-        has_joined = context.spec.role != "learner" or auto.has_reached(joins, auto.JOINED)
         return Report("finished", "the script has ended by itself") if has_joined else Report("failed", auto.NOT_JOINED)
     how = attempt.interruption or script.ending
     # A preemption counts too, since torchrun sends SIGTERM to the other ranks when one has crashed. An outage does not.

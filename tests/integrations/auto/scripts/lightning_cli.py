@@ -22,6 +22,7 @@ class Module(lightning.LightningModule):
             flush=True,
         )
         time.sleep(0.03)
+        self.log("largest", numbers.max().float())
         return self.net(numbers.float()[:, None] / 96).square().mean()
 
     def train_dataloader(self):

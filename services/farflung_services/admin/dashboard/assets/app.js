@@ -1,10 +1,11 @@
 // Signing in, polling, and the verdict at the top of the page.
 
 import { dismissReply, reviseReply, rights } from "./actions.js";
+import { readAddress, view } from "./address.js";
 import { enableCheckpoints, refreshCheckpoints } from "./checkpoints.js";
 import { read, takeTokenFromAddress } from "./client.js";
 import { showControls } from "./controls.js";
-import { drawCurves, refreshCurves, view } from "./curves.js";
+import { drawCurves, refreshCurves } from "./curves.js";
 import { $, dated, html, setText, useSavedTheme } from "./dom.js";
 import { refreshEvents } from "./events.js";
 import { showFacts, showTiles } from "./facts.js";
@@ -74,8 +75,8 @@ function showStale(cause) {
 }
 
 function signedIn(yes) {
-  $("main").hidden = !yes;
-  $("#login").hidden = yes;
+  $("#run").hidden = $(".skip").hidden = !yes;
+  $("#gate").hidden = yes;
   $("#sign-out").hidden = !yes;
   $("#role").hidden = !yes || rights.admin || !checkedToken;
   if (!yes) $("#token").focus();
@@ -108,7 +109,7 @@ function refresh() {
 
 function followAddress() {
   takeTokenFromAddress();
-  view.learner = new URLSearchParams(location.hash.slice(1)).get("learner");
+  readAddress();
   refresh();
 }
 
@@ -144,6 +145,11 @@ $("#theme").addEventListener("click", () => {
   localStorage.theme = dark ? "light" : "dark";
   useSavedTheme();
   drawCurves();
+});
+
+$(".skip").addEventListener("click", (event) => {
+  event.preventDefault(); // the address says what is in view
+  $(view.learner ? "#learner-rows" : "#filter").focus();
 });
 
 $("#reply").addEventListener("click", dismissReply);

@@ -30,13 +30,17 @@ function pick(name) {
   picker.value = chosen ?? listed[0]?.name;
 }
 
-function row({ name, time, tokens, loss, evaluated, automatic }) {
+function row({ name, time, tokens, loss, evaluated, automatic, best }, metrics) {
   const unpin = html("button", { type: "button", "aria-label": `Unpin ${name}` }, "Unpin");
   unpin.disabled = !rights.admin;
   once(unpin, "click", () => confirm(`Unpin ${name}? Clean-up may then delete it.`) && act("DELETE", `checkpoints/${name}`));
-  const scores = Object.entries(evaluated).map(([what, value]) => html("div", { class: "quiet" }, `${what} ${decimal(value)}`));
-  const figures = [html("td", { class: "number" }, count(tokens)), html("td", { class: "number" }, decimal(loss), ...scores)];
-  const kept = html("td", {}, automatic ? "for now" : "for good");
+  const score = (metric) => {
+    const marks = { [`best:${metric}`]: "lowest", [`best:${metric}:max`]: "highest" };
+    const chips = best.filter((alias) => Object.hasOwn(marks, alias)).map((alias) => html("span", { class: "chip good", title: alias }, marks[alias]));
+    return [...chips, " ", Object.hasOwn(evaluated, metric) ? String(Number(evaluated[metric].toPrecision(5))) : "–"];
+  };
+  const figures = [[count(tokens)], ...metrics.map(score), [decimal(loss)]].map((parts) => html("td", { class: "number" }, ...parts));
+  const kept = html("td", {}, !automatic ? "for good" : best.length ? "while best" : "for now");
   return html("tr", {}, html("th", { scope: "row" }, name), html("td", {}, dated(time)), ...figures, kept, html("td", {}, unpin));
 }
 
@@ -48,13 +52,17 @@ export function enableCheckpoints(status) {
 
 // The list is newest first. The picker follows the newest until someone chooses another.
 export async function refreshCheckpoints(status) {
-  const wanted = JSON.stringify([status.run, status.checkpoints, rights.admin, Math.floor(status.time / 60)]);
+  const wanted = JSON.stringify([status.run, status.checkpoints, rights.admin, Math.floor(status.time / 15)]);
   if (wanted === shownFor) return;
   const fresh = status.checkpoints.length ? (await read("checkpoints")).reverse() : [];
   const changed = JSON.stringify(fresh) !== JSON.stringify(listed) || $("#checkpoints button")?.disabled === rights.admin;
   [listed, shownFor] = [fresh, wanted];
   if (changed) {
-    $("#checkpoints tbody").replaceChildren(...listed.map(row));
+    const metrics = [...new Set(listed.flatMap(({ evaluated }) => Object.keys(evaluated)))].sort();
+    const numbers = ["Tokens", ...metrics, "Training loss"].map((title) => html("th", { class: "number" }, title));
+    const plain = (...titles) => titles.map((title) => html("th", {}, title));
+    $("#checkpoints thead tr").replaceChildren(...plain("Name", "Time"), ...numbers, ...plain("Kept", "Control"));
+    $("#checkpoints tbody").replaceChildren(...listed.map((one) => row(one, metrics)));
     picker.replaceChildren(...listed.map((one) => html("option", { value: one.name }, described(one))));
     pick(chosen);
   }

@@ -3,10 +3,11 @@
 const TIMEOUT_MS = 10000;
 
 export function takeTokenFromAddress() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token === null) return;
-  sessionStorage.token = token.trim();
-  history.replaceState(null, "", location.pathname);
+  const given = new URLSearchParams(location.hash.slice(1));
+  if (!given.has("token")) return;
+  sessionStorage.token = given.get("token").trim();
+  given.delete("token");
+  history.replaceState(null, "", location.pathname + (given.size ? `#${given}` : ""));
 }
 
 const failure = (message, status) => Object.assign(new Error(message), { status });

@@ -18,15 +18,15 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-const known = (format) => (value) => (value === null || value === undefined ? "–" : format(value));
+const known = (format) => (value, ...rest) => (value === null || value === undefined ? "–" : format(value, ...rest));
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 export const count = known((value) => compact.format(value));
 export const decimal = known((value) => value.toFixed(3));
 export const percent = known((value) => `${(100 * value).toFixed(1)}%`);
-export const bytes = known((value) => {
+export const bytes = known((value, digits = 3) => {
   const power = Math.max(0, Math.min(4, Math.floor(Math.log10(value) / 3)));
-  return `${Number((value / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+  return `${Number((value / 1000 ** power).toPrecision(digits))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 });
 export const duration = known((seconds) => {
   const [unit, scale] = [["days", 86400], ["h", 3600], ["min", 60]].find(([, s]) => seconds >= 2 * s) ?? ["s", 1];

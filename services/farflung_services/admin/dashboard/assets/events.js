@@ -35,9 +35,12 @@ export async function refreshEvents(span, view) {
   if (mine !== latest) return;
   $("#older").hidden = entries.length <= wanted && !(span.more_events && wanted === PAGE);
   entries = entries.slice(0, wanted);
-  if (shown === (shown = JSON.stringify(entries))) return;
-  const line = ({ time, kind, message }) =>
-    html("li", {}, html("time", {}, dated(time)), html("span", { class: `chip ${EVENT_TONES[kind] ?? ""}` }, kind), " ", message);
+  if (shown === (shown = JSON.stringify([entries, view.learner]))) return;
+  const line = ({ time, kind, message, cause, detail }) => {
+    const chip = html("span", { class: `chip ${EVENT_TONES[cause === "crashed" ? "lost" : kind] ?? ""}` }, cause ?? kind);
+    const more = detail ? html("details", view.learner ? { open: "" } : {}, html("summary", {}, "Its last lines"), html("pre", {}, detail)) : "";
+    return html("li", {}, html("time", {}, dated(time)), chip, " ", message, more);
+  };
   $("#events").replaceChildren(...(entries.length ? entries.map(line) : [html("li", { class: "quiet" }, "Nothing in this span.")]));
 }
 

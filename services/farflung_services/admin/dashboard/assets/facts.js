@@ -33,6 +33,8 @@ function factsOf(one) {
   const lost = Object.entries(one.tokens_lost).map(([cause, tokens]) => `${count(tokens)} ${cause}`);
   return [
     ["State", [one.state, one.detail].filter(Boolean).join(": ")],
+    ["Cause", one.cause],
+    ["Slow path", one.slow_path],
     ["Host", one.host],
     ["Region", one.region],
     ["Starts", one.incarnation && String(one.incarnation)],

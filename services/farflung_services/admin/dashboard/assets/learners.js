@@ -26,6 +26,12 @@ const FIGURES = [
 const rows = new Map();
 let only = null;
 
+// 3,5 is 3.5, but 1,500 may be either. What is no number goes as text, and the service says why it refuses it.
+function asMeant(typed) {
+  const text = /^[1-9]\d{0,2},\d{3}$/.test(typed) ? typed : typed.replace(",", ".");
+  return /^-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i.test(text) && Number.isFinite(Number(text)) ? Number(text) : typed;
+}
+
 class Row {
   constructor(name) {
     const path = `learners/${encodeURIComponent(name)}`;
@@ -34,10 +40,10 @@ class Row {
     this.figures = FIGURES.map(() => html("td", { class: "number" }));
     this.note = html("td", { class: "words" });
     this.weight = new LiveField(
-      { type: "number", min: 0, step: "any", "aria-label": `Weight of ${name}` },
+      { inputmode: "decimal", "aria-label": `Weight of ${name}` },
       "Set",
       `Set the weight of ${name}`,
-      ({ valueAsNumber }) => act("PUT", `${path}/weight`, { weight: valueAsNumber }),
+      ({ value }) => act("PUT", `${path}/weight`, { weight: asMeant(value.trim()) }),
     );
     this.weight.form.noValidate = true; // so that a refusal comes from the service, and puts the live weight back
     this.button = html("button", { type: "button" });
@@ -51,11 +57,11 @@ class Row {
     this.learner = learner;
     const verb = learner.held ? "Resume" : "Pause";
     const rejection = learner.last_rejection && `rejected: ${learner.last_rejection.reason}`;
-    this.chip.className = `chip ${TONES[learner.state]}`;
+    this.chip.className = `chip ${learner.cause === "crashed" ? "bad" : TONES[learner.state]}`;
     setText(this.chip, learner.state);
     setText(this.place, [learner.region, learner.host].filter(Boolean).join(" · "));
     FIGURES.forEach(([field, format], index) => setText(this.figures[index], format(learner[field])));
-    const notes = [learner.detail, learner.problem, learner.guarded, rejection];
+    const notes = [learner.detail, learner.slow_path && "on the slow path", learner.problem, learner.guarded, rejection];
     setText(this.note, notes.filter(Boolean).join("; "));
     this.weight.show(learner.weight, rights.admin);
     this.button.disabled = !rights.admin || (finished && !learner.held);

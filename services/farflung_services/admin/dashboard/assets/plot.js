@@ -2,10 +2,15 @@
 
 import { $, bytes, count, dated, html, percent, setText } from "./dom.js";
 import { EVENT_TONES } from "./events.js";
+import { addGestures } from "./gestures.js";
 
 const HEIGHT = 170;
 const NEAR_PX = 5;
-const COLOURS = ["#e07b39", "#3aa675", "#b466d6", "#d6557f", "#a39420", "#2ea3b5", "#8a7663", "#7d86e8"];
+const MARK_PX = 10;
+const MOST_RULES = 12;
+const TONES = ["bad", "fair", "good", "quiet"];
+const RETURNS = ["resumed", "joined", "returned"];
+const COLOURS = ["#e07b39", "#3aa675", "#b466d6", "#d6557f", "#a39420", "#2ea3b5", "#8a7663", "#7d86e8", "#5f9e1f"];
 const perSecond = (value) => `${bytes(value)}/s`;
 const plain = (value) => (Math.abs(value) >= 1e4 ? count(value) : String(Number(value.toPrecision(4))));
 export const BUILT_IN = {
@@ -26,23 +31,67 @@ function colour(variable) {
   return found;
 }
 
-// Against tokens, what a rollback undid is left out, since the run has passed those tokens again.
-function points(curve, axis, events) {
-  const rollbacks = axis === "tokens" ? events.filter(({ kind }) => kind === "rollback") : [];
-  const undone = (n) => rollbacks.some(({ time, tokens }) => curve.time[n] < time && curve.tokens[n] > tokens);
-  const byPlace = new Map(curve.value.flatMap((value, n) => (undone(n) ? [] : [[curve[axis][n], value]])));
+const colours = new Map(JSON.parse(localStorage.colours ?? "[]"));
+
+// A source keeps its colour from plot to plot and from visit to visit, unless another on the page has it.
+export function giveColours(sources) {
+  const present = [...new Set(sources)].filter((source) => source !== "run").sort();
+  const uses = COLOURS.map(() => 0);
+  const waiting = present.filter((source) => !colours.has(source) || (uses[colours.get(source)]++ && present.length <= COLOURS.length));
+  for (const source of waiting) {
+    const rarest = uses.indexOf(Math.min(...uses));
+    colours.set(source, rarest);
+    uses[rarest]++;
+  }
+  if (waiting.length) localStorage.colours = JSON.stringify([...colours].slice(-500));
+}
+
+// A learner's line breaks where it was paused or away.
+export function points(curve, axis, events) {
+  const returns = events.filter(({ kind, learner }) => learner === curve.source && RETURNS.includes(kind));
+  const byPlace = new Map(curve.value.map((value, n) => [curve[axis][n], value]));
+  for (const { time } of returns) {
+    const next = curve.time.findIndex((other) => other >= time - 1);
+    const gap = next > 0 && (curve[axis][next - 1] + curve[axis][next]) / 2;
+    if (gap && !byPlace.has(gap)) byPlace.set(gap, null);
+  }
   const places = [...byPlace.keys()].sort((a, b) => a - b);
   return [places, places.map((place) => byPlace.get(place))];
+}
+
+// With as many digits as it takes to tell them apart.
+export function labels(ticks, format) {
+  let found = ticks.map((tick) => format(tick));
+  for (let digits = 4; new Set(found).size < ticks.length && digits < 17; digits++) {
+    const style = { notation: "compact", maximumSignificantDigits: digits, style: format === percent ? "percent" : "decimal" };
+    found = ticks.map((tick) => (format === perSecond ? `${bytes(tick, digits)}/s` : tick.toLocaleString("en", style)));
+  }
+  return found;
 }
 
 export class Plot {
   constructor(name, zoom) {
     [this.title, this.format, this.fromZero] = Object.hasOwn(BUILT_IN, name) ? BUILT_IN[name] : [name, plain, false];
     this.zoom = zoom;
-    this.holder = html("div", { role: "img" });
-    this.note = html("p", { class: "quiet" });
+    this.holder = html("div", { role: "img", tabindex: 0 });
+    this.note = html("p", { class: "quiet", "aria-live": "polite" });
+    addGestures(this.holder, this);
     this.node = html("figure", {}, html("h3", {}, this.title), this.holder, this.note);
     new ResizeObserver(() => this.chart?.setSize(this.size())).observe(this.node);
+  }
+
+  get width() {
+    return this.chart.over.clientWidth;
+  }
+
+  point(left) {
+    this.chart.setCursor({ left, top: HEIGHT / 2 });
+    const { data, cursor, series } = this.chart;
+    const values = series.flatMap(({ label, value }, n) => {
+      const found = data[n][cursor.idxs[n] ?? cursor.idx];
+      return Number.isFinite(found) ? [`${label} ${value(this.chart, found)}`] : [];
+    });
+    setText(this.note, [values.join(", "), this.note.textContent].filter(Boolean).join("; "));
   }
 
   size() {
@@ -56,7 +105,7 @@ export class Plot {
     const course = first === undefined ? "nothing" : `from ${this.format(first)} to ${this.format(last)}`;
     this.holder.setAttribute("aria-label", `${this.title}: ${course}`);
     const data = uPlot.join(lines);
-    const form = JSON.stringify([axis, curves.map(({ source }) => source), colour("ink")]);
+    const form = JSON.stringify([axis, curves.map(({ source }) => [source, colours.get(source)]), colour("ink")]);
     if (form === this.form) return this.chart.setData(data);
     this.chart?.destroy();
     [this.form, this.chart] = [form, new uPlot(this.options(curves, axis), data, this.holder)];
@@ -65,13 +114,12 @@ export class Plot {
   options(curves, axis) {
     const known = (format) => (_, value) => (value === null ? "–" : format(value));
     const style = { stroke: colour("quiet"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
-    const tones = Object.fromEntries(["bad", "fair", "good", "quiet"].map((tone) => [tone, colour(tone)]));
+    const tones = Object.fromEntries(TONES.map((tone) => [tone, colour(tone)]));
     const ofAll = ({ source }) => ["run", "evaluator"].includes(source) || curves.length === 1;
-    const line = (curve, number) => ({
+    const line = (curve) => ({
       label: curve.source,
-      stroke: ofAll(curve) && !number ? colour("done") : COLOURS[(number || 1) % COLOURS.length],
+      stroke: curve.source === "run" ? colour("done") : COLOURS[colours.get(curve.source)],
       width: ofAll(curve) ? 2 : 1,
-      spanGaps: true,
       value: known(this.format),
       points: { show: (_, __, from, to) => to - from < 40, size: 4 },
     });
@@ -82,13 +130,17 @@ export class Plot {
       scales: { x: { time: !byTokens }, y: { range: (_, low, high) => this.range(low, high) } },
       series: [{ label: axis, value: known(byTokens ? count : dated) }, ...curves.map(line)],
       axes: [
-        { ...style, space: 70, ...(byTokens && { size: 28, values: (_, ticks) => ticks.map(count) }) },
-        { ...style, size: 66, values: (_, ticks) => ticks.map(this.format) },
+        { ...style, space: 80, ...(byTokens && { size: 28, values: (_, ticks) => labels(ticks, count) }) },
+        {
+          ...style,
+          size: (_, texts) => Math.max(66, 12 + 7 * Math.max(0, ...(texts ?? []).map(({ length }) => length))),
+          values: (_, ticks) => labels(ticks, this.format),
+        },
       ],
       hooks: {
         draw: [(chart) => this.drawMarks(chart, tones)],
         setCursor: [(chart) => this.explain(chart)],
-        setSelect: [(chart) => this.select(chart)],
+        setSelect: [() => this.select()],
       },
     };
   }
@@ -99,17 +151,22 @@ export class Plot {
     return [low < 0 ? low - margin : this.fromZero ? 0 : Math.max(0, low - margin), high + margin];
   }
 
+  // Events that are close together share the mark of the gravest. Only a few marks get a rule across the plot.
   drawMarks(chart, tones) {
     const { ctx, bbox } = chart;
-    ctx.save();
+    const gravest = new Map();
     for (const { at, kind } of this.marks) {
-      const x = chart.valToPos(at, "x", true);
-      if (x < bbox.left || x > bbox.left + bbox.width) continue;
-      ctx.fillStyle = tones[EVENT_TONES[kind] ?? "quiet"];
+      const [x, rank] = [chart.valToPos(at, "x", true), TONES.indexOf(EVENT_TONES[kind] ?? "quiet")];
+      const slot = Math.round(x / (MARK_PX * uPlot.pxRatio));
+      if (x >= bbox.left && x <= bbox.left + bbox.width && !(gravest.get(slot)?.rank <= rank)) gravest.set(slot, { x, rank });
+    }
+    ctx.save();
+    for (const { x, rank } of gravest.values()) {
+      ctx.fillStyle = tones[TONES[rank]];
       ctx.globalAlpha = 0.25;
-      ctx.fillRect(x, bbox.top, uPlot.pxRatio, bbox.height);
+      if (gravest.size <= MOST_RULES) ctx.fillRect(x, bbox.top, uPlot.pxRatio, bbox.height);
       ctx.globalAlpha = 1;
-      ctx.fillRect(x - 2 * uPlot.pxRatio, bbox.top, 5 * uPlot.pxRatio, 5 * uPlot.pxRatio);
+      ctx.fillRect(x - 2 * uPlot.pxRatio, bbox.top - 6 * uPlot.pxRatio, 5 * uPlot.pxRatio, 5 * uPlot.pxRatio);
     }
     ctx.restore();
   }
@@ -119,9 +176,10 @@ export class Plot {
     setText(this.note, near.slice(0, 3).map(({ message }) => message).join("; "));
   }
 
-  select(chart) {
+  select() {
+    const { chart } = this;
     const { left, width } = chart.select;
-    if (width > NEAR_PX) this.zoom(chart.posToVal(left, "x"), chart.posToVal(left + width, "x"));
+    if (width > NEAR_PX) this.zoom.to(chart.posToVal(left, "x"), chart.posToVal(left + width, "x"));
     chart.setSelect({ width: 0, height: 0 }, false);
   }
 }
