@@ -34,7 +34,7 @@ def idle_step() -> list[float]:
 
 def bare_round_trips(run: Site, payload: bytes, number: int) -> float:
     """The least that the protocol needs, through the clients alone: two messages, three reads and two writes."""
-    s3, redis, bucket = run.ledger.store._s3, run.channel.bus.client, run.minio.bucket
+    s3, redis, bucket = run.ledger.store._s3, run.redis.client(), run.minio.bucket
     s3.put_object(Bucket=bucket, Key=f"bare/{number}/contribution", Body=payload)
     redis.ping()
     began = time.perf_counter()

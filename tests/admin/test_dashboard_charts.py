@@ -79,7 +79,7 @@ def test_a_weight_is_taken_as_it_was_meant_or_refused_in_words(run, api, page, t
     if weight:
         wait_until(lambda: control(run).weights == {"eu-1": weight}, "the weight")
     else:
-        expect(page.locator("#reply")).to_contain_text("Refused: a weight must be a finite number from 0 to 1,000,000")
+        expect(page.locator("#reply")).to_contain_text("Refused: a weight must be a finite number, 0 or more")
         assert control(run).weights == {}
 
 

@@ -49,7 +49,7 @@ def test_wrong_usage_exits_2_and_leaves_nothing_behind(store, tmp_path, argument
         (["weight", "eu-1", "-1"], 2, "0 or more"),
         (["weight", "eu-1", "nan"], 2, "finite"),
         (["set", "fragments=3"], 2, "fragments cannot change"),
-        (["sync"], 2, "set FARFLUNG_REDIS"),
+        (["weight", "eu-1", "1e308"], 2, "at most 1,000,000"),
         (["checkpoint", "../up"], 2, "letters, digits"),
         (["pause", "[red]nobody"], 1, "no learner named '[red]nobody'"),
         (["rollback", "never"], 1, "no checkpoint is named 'never'"),

@@ -56,7 +56,8 @@ def test_with_redis_silently_dropping_traffic(redis_server, make_cluster, tmp_pa
         learner = Learner(cluster, "a")
         more_rounds(cluster, learner)
         relay.drop_requests = relay.drop_replies = True
-        train_through(learner, caplog, "cannot reach Redis")
+        step_until([learner], lambda: "Messages go through the bucket" in caplog.text, "a warning")
+        more_rounds(cluster, learner)
         relay.drop_requests = relay.drop_replies = False
         more_rounds(cluster, learner)
         learner.run.leave()

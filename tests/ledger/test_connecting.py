@@ -1,22 +1,24 @@
-"""A process that starts rides out a short absence of the store or Redis, and says what it waits for."""
+"""A process that starts rides out a short absence of the store, and says what it waits for."""
 
 import pytest
 
 from farflung.ledger import connecting
-from farflung.schema.errors import UnavailableError
+from farflung.schema.errors import AccessError, UnavailableError
 from support.cluster import Learner, in_background
 from support.waiting import wait_until
 
 
-def test_join_and_sync_wait_for_redis(own_redis_server, make_cluster, tmp_path, caplog):
+def test_join_and_sync_start_without_redis_and_take_to_it_when_it_comes(
+    own_redis_server, make_cluster, tmp_path, caplog
+):
     cluster = make_cluster(tmp_path / "run", own_redis_server.url).init()
     own_redis_server.kill()
     cluster.spawn_sync("sync")
-    joining = in_background(Learner, cluster, "a")
-    cluster.wait(lambda: "Waiting up to" in caplog.text and "Waiting up to" in cluster.log("sync"), "both to say so")
+    Learner(cluster, "a")
+    cluster.wait(lambda: "cannot reach Redis" in caplog.text and "cannot reach Redis" in cluster.log("sync"), "both")
     own_redis_server.start()
-    assert "cannot reach Redis" in caplog.text and joining.result(60).run.name == "a"
-    cluster.wait(lambda: cluster.status().synchronizers, "the synchronizer")
+    cluster.wait(lambda: "Redis is back" in caplog.text and "Redis is back" in cluster.log("sync"), "both to return")
+    assert cluster.wait(lambda: cluster.status().synchronizers, "the synchronizer")
 
 
 def test_join_waits_for_the_store(s3_relay, s3_cluster, caplog):
@@ -28,10 +30,16 @@ def test_join_waits_for_the_store(s3_relay, s3_cluster, caplog):
     assert joining.result(60).run.name == "a"
 
 
-def test_a_longer_absence_fails_with_its_cause(own_redis_server, make_cluster, tmp_path, monkeypatch, caplog):
+def test_a_longer_absence_fails_with_its_cause(s3_relay, s3_cluster, monkeypatch):
     monkeypatch.setattr(connecting, "ABSENCE_S", 1.0)
-    cluster = make_cluster(tmp_path / "run", own_redis_server.url.replace("//", "//me:hunter2@")).init()
-    own_redis_server.kill()
-    with pytest.raises(UnavailableError, match="cannot reach Redis") as raised:
+    cluster = s3_cluster.init()
+    s3_relay.inject(503)
+    with pytest.raises(UnavailableError, match="answered 503"):
+        Learner(cluster, "a")
+
+
+def test_a_wrong_password_is_an_error_and_not_a_reason_for_the_slow_path(redis_url, make_cluster, tmp_path, caplog):
+    cluster = make_cluster(tmp_path / "run", redis_url.replace("//", "//me:hunter2@")).init()
+    with pytest.raises(AccessError, match="refused us") as raised:
         Learner(cluster, "a")
     assert "hunter2" not in str(raised.value) + caplog.text

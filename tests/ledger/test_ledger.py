@@ -108,7 +108,7 @@ def test_the_remains_of_a_run_are_not_built_on(tmp_path, left):
 def test_a_process_that_outlives_its_run_cannot_write_into_the_next(tmp_path):
     stale = start(tmp_path)
     shutil.rmtree(tmp_path)
-    with pytest.raises(ConflictError, match="was deleted"):
+    with pytest.raises(ConflictError, match="moved or deleted"):
         stale.record_action(AdminAction(action="stop"), "admin")
     fresh = start(tmp_path)
     for write in (

@@ -9,7 +9,7 @@ from farflung.schema.errors import AccessError, NotFoundError, UnavailableError,
 from farflung.transport.bus.redis_bus import RedisBus
 from farflung.transport.redaction import redact
 from farflung.transport.store.interface import QUICK
-from farflung.transport.urls import open_store, require_redis_url
+from farflung.transport.urls import open_store
 from support.servers import HOST
 
 SECRET = "hunter2"
@@ -63,9 +63,8 @@ def test_a_malformed_redis_url(url):
     assert_refused(lambda: RedisBus(url, "run"), UsageError, "write redis://")
 
 
-def test_no_store_or_redis_given():
+def test_no_store_given():
     assert_refused(lambda: open_store(None), UsageError, "set FARFLUNG_STORE")
-    assert_refused(lambda: require_redis_url(None), UsageError, "set FARFLUNG_REDIS")
 
 
 def test_an_argument_wins_over_the_environment(monkeypatch, tmp_path):

@@ -33,7 +33,7 @@ def require_learner(ledger: Ledger, name: str) -> None:
 def check_weight(weight: object) -> object:
     if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight <= HEAVIEST:
         raise UsageError(
-            f"a weight must be a finite number from 0 to {HEAVIEST:,}, such as 0.5, and not {weight!r:.40}"
+            f"a weight must be a finite number, 0 or more and at most {HEAVIEST:,}, such as 0.5; not {weight!r:.40}"
         )
     return weight
 

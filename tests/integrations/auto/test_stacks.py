@@ -44,7 +44,7 @@ def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs
     for commit in history(ledger_here()):
         steps.update({entry.learner: entry.steps for entry in commit.merged if commit.fragment == 0})
     assert len(steps) == 2 and steps.total() == STEPS, output
-    assert not getattr(stack, "method", "") == "grpo" or ("reward", "learner-1") in Past(ledger_here()).curves()
+    assert getattr(stack, "method", "") != "grpo" or ("reward", "learner-1") in Past(ledger_here()).curves()
     answer_here("export", "--store", "farflung-run", "export")
     for folder in ("out", "out-learner-2"):
         assert_same(stack.saved(folder), stack.exported("export"))

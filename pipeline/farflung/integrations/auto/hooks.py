@@ -42,6 +42,9 @@ def _speak() -> None:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
         logger.propagate = False
+    for name in [name for name in logging.root.manager.loggerDict if name.partition(".")[0] == "farflung"]:
+        logging.getLogger(name).filters.clear()  # Axolotl gives every logger one
+        logging.getLogger(name).disabled = False
 
 
 def _join(join: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
