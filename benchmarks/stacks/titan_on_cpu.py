@@ -11,6 +11,7 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torchtitan.tools import utils
 
 IS_RECENT = not version("torchtitan").startswith("0.3")
@@ -73,4 +74,6 @@ if __name__ == "__main__":
     kind = attention.VarlenInnerAttention if IS_RECENT else attention.VarlenAttention
     kind.forward = functools.wraps(kind.forward)(attend)
     torchtitan.distributed.utils.set_pg_timeouts = lambda *_, **__: None
+    divide = FSDPModule.set_gradient_divide_factor  # which takes a reduction that Gloo lacks, unless it is told to sum
+    FSDPModule.set_gradient_divide_factor = lambda it, by: (divide(it, by), it.set_force_sum_reduction_for_comms(True))
     torchtitan.train.main()

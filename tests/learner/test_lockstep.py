@@ -121,7 +121,7 @@ def test_a_learner_joins_and_leaves_a_lockstep_run(cluster):
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
         with cluster.join(model, optimizer, name) as run:
             while not run.finished and go_on(run):
-                train_step(model, optimizer, 0, run.steps)
+                train_step(model, optimizer, len(name), run.steps)
                 run.step(tokens=16)
         return run
 

@@ -11,8 +11,10 @@ from farflung.ledger.ledger import Ledger
 from farflung.numerics import merge
 from farflung.protocol.coordinator.account import Account
 from farflung.protocol.coordinator.candidates import Candidates
+from farflung.protocol.coordinator.events import Repair
 from farflung.protocol.coordinator.membership import Membership
 from farflung.protocol.coordinator.rounds import Round
+from farflung.protocol.coordinator.snapshots import ExtraSnapshots
 from farflung.protocol.learner.examples import Examples
 from farflung.protocol.learner.leases import Leases
 from farflung.protocol.learner.lifecycle import Lifecycle
@@ -106,7 +108,8 @@ def without_handing_over(patch):
 
 
 def without_repairs(patch):
-    patch.setattr(Round, "_repair", lambda self: iter(()))
+    decide = ExtraSnapshots.decide
+    patch.setattr(ExtraSnapshots, "decide", lambda *args: (one for one in decide(*args) if not isinstance(one, Repair)))
 
 
 def without_spares(patch):
@@ -179,7 +182,7 @@ def test_a_trouble_does_harm_without_its_safeguard(remove, monkeypatch):
 HARMS = {
     without_create_only: ("holds another version", 4),
     without_reloading_after_a_lost_race: ("holds another version", 4),
-    without_hashes: ("gives another momentum", 17),
+    without_hashes: ("outer is damaged", 29),
     without_forgetting_merged_contributions: ("applied twice", 0),
     without_the_finite_check: ("weights are not finite", 0),
 }

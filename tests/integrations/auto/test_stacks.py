@@ -38,7 +38,7 @@ def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs
     monkeypatch.setenv("WITH_TRITON", "1")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     prepare(Path(), 200)
-    output = run_here(*stack.train(STEPS, "out"))
+    output = run_here(*stack.train(STEPS, "out"), quorum=2)  # or late work would count as fewer steps
     assert output.count(f"{STEPS} steps are the whole run's") == 2, output
     steps = Counter()
     for commit in history(ledger_here()):

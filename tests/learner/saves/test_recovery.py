@@ -48,7 +48,7 @@ def test_a_clean_restart_repeats_nothing(cluster):
     data = Holder()
     again = Learner(cluster, "a", wide_model(), state={"data": data})
     assert (again.run.resumed, again.run.steps, again.run.data_seed, data.value) == (True, 7, first.run.data_seed, 41)
-    assert_same(moments(again), moments(first), rtol=2**-8)  # saves hold them in bf16
+    assert_same(moments(again), moments(first), rtol=2**-4 + 2**-8)  # saves keep three bits of the mantissa
     assert again.run.tokens == 7 * 16
 
     untouched = Learner(cluster, "a", wide_model(), state={"data": Holder()}, restore=False)

@@ -15,12 +15,8 @@ class Module(lightning.LightningModule):
         self.net = torch.nn.Linear(1, 1)
 
     def training_step(self, numbers):
-        print(
-            "step",
-            json.dumps({"examples": numbers.tolist(), "by": os.environ["FARFLUNG_LEARNER"]}) + "\n",
-            end="",
-            flush=True,
-        )
+        record = {"examples": numbers.tolist(), "by": os.environ["FARFLUNG_LEARNER"]}
+        print(f"step {json.dumps(record)}\n", end="", flush=True)
         time.sleep(0.03)
         self.log("largest", numbers.max().float())
         return self.net(numbers.float()[:, None] / 96).square().mean()
