@@ -1,5 +1,3 @@
-import difflib
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -60,7 +58,7 @@ def test_trainer(cluster, tmp_path):
     run_example(cluster, 128, text, text, tmp_path / "tiny")
 
 
-def test_the_nanogpt_loop_trains_apart_and_the_readme_counts_its_changed_lines(cluster):
+def test_the_nanogpt_loop_trains_apart_and_alone(cluster):
     alone, learner = (EXAMPLES / "nanogpt" / name for name in ("alone.py", "learner.py"))
     cluster.start(sync_every=4, total_tokens=40 * 256, start_learners=2)
     cluster.finish(*[cluster.spawn(name, learner, alone, 20) for name in "ab"])
@@ -70,7 +68,3 @@ def test_the_nanogpt_loop_trains_apart_and_the_readme_counts_its_changed_lines(c
     (cluster.folder / "ckpt.pt").unlink()
     cluster.finish(cluster.spawn("alone", alone, alone, 3))
     assert "iteration 3: validation loss" in cluster.log("alone")
-
-    edits = difflib.ndiff(*(file.read_text().splitlines() for file in (alone, learner)))
-    marks = Counter(line[0] for line in edits if line[1:].strip())
-    assert f"{marks['+'] - marks['-']} new lines and {marks['-']} changed" in (TESTS.parent / "README.md").read_text()

@@ -45,7 +45,7 @@ def test_a_diverged_learner_is_rejected_resets_and_contributes_again(cluster, va
 
 def test_one_that_keeps_failing_is_quarantined_until_it_is_resumed(cluster, monkeypatch):
     *healthy, bad = trio(cluster)
-    monkeypatch.setattr(bad.run._participant._rank._exchange, "_join_shares", lambda *_: b"garbage")
+    monkeypatch.setattr(bad.run._participant._rank._exchange, "_join_shares", lambda *_, **__: b"garbage")
     stepping = in_background(step_until, [bad], lambda: bad.run.finished, "the end")
     step_until(healthy, lambda: cluster.state_of("bad") == "quarantined", "a quarantine")
     assert "malformed" in cluster.learner("bad").detail

@@ -78,7 +78,7 @@ class Learner:
         self.run = cluster.join(self.model, self.optimizer, name, **options)
 
     def step(self):
-        loss = train_step(self.model, self.optimizer, self.run.data_seed % 1000, self.run.steps)
+        loss = train_step(self.model, self.optimizer, self.run.data_seed % 2**32, self.run.steps)
         self.run.step(tokens=16, loss=loss)
 
 

@@ -45,7 +45,7 @@ with farflung.join(model, optimizer, state={"scheduler": scheduler, "data": posi
     )
     while not run.finished:
         time.sleep(0.02)  # the accelerator
-        loss = train_step(model, optimizer, run.data_seed % 1000, position.batches)
+        loss = train_step(model, optimizer, run.data_seed % 2**32, position.batches)
         scheduler.step()
         position.batches += 1
         run.step(tokens=16, loss=loss)

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support.cluster import TESTS
+from support.cluster import PYTHONPATH
 from support.forking import start_python
 from support.waiting import wait_until
 
@@ -21,7 +21,7 @@ def start(tmp_path):
     def start(source, *arguments, **variables):
         name = f"script{len(children)}"
         (tmp_path / f"{name}.py").write_text(f"import atexit, json, os, signal, sys, torch\n{source}")
-        environment, log = os.environ | {"PYTHONPATH": str(TESTS)} | variables, tmp_path / f"{name}.log"
+        environment, log = os.environ | {"PYTHONPATH": PYTHONPATH} | variables, tmp_path / f"{name}.log"
         command = ["-m", name] if len(children) % 2 else [f"{name}.py"]
         children.append(start_python([*command, *arguments], environment, tmp_path, log))
         return children[-1], log

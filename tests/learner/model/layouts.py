@@ -272,8 +272,7 @@ def load_and_follow(kind):
     held = sum(len(packed) for _, packed in shards._by_name.values())
     assert held < 0.6 * sum(spec.numel for spec in ledger.genesis().layout.tensors)
     with mock.patch.object(versions, "values_at", pytest.fail):
-        for head in ledger.heads():
-            shards.advance(head)
+        shards.move_to(ledger.heads())
     shards.fill_model()
     assert_same(learner.weights(), read_weights(ledger))
     farflung.load(learner.model, store=kind, checkpoint="early")

@@ -52,7 +52,8 @@ def test_a_forked_worker_gets_no_copy_of_pinned_memory():
 def test_the_cuda_tests_pass_on_a_strict_stand_in():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/learner/model/test_cuda.py"]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"STAND_IN_GPU": "1"}, capture_output=True, text=True)
+    environment = os.environ | {"STAND_IN_GPU": "1", "WITH_TRITON": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and " passed, 2 skipped" in done.stdout, done.stdout + done.stderr
 
 
