@@ -46,7 +46,9 @@ def test_it_waits_for_every_tokens_but_follows_a_rollback(cluster):
     train(learner, 3)
     cluster.operator.checkpoint("early")
     versions = farflung.follow(model, cluster.store, every_tokens=16 * 10)
-    early, later = next(versions), in_background(next, versions)
+    early = next(versions)
+    train(learner, 2)  # newer than the checkpoint, and not yet due
+    later = in_background(next, versions)
     step_until([learner], later.done, "the next version")
     assert early.tokens < 16 * 10 <= later.result().tokens
     learner.run.leave()

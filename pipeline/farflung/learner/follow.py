@@ -130,7 +130,7 @@ class _Follower:
         return False
 
     def _is_due(self, held: PublishedModel, targets: list[Commit]) -> bool:
-        last = self._newest
+        last = self._newest or self._yielded
         if last is None or held is not self._yielded:  # an outage has left it part of the way
             return True
         if tuple(targets) == last.commits or self._every_tokens is None:
