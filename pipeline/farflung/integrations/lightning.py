@@ -7,10 +7,8 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
-
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning, ProgressBar
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from farflung.integrations.callback import Period, TrainerCallbackBase, refuse
 from farflung.integrations.schedulers import Paced, can_pace
@@ -18,6 +16,12 @@ from farflung.integrations.shared_data import ENDLESS, Length, SharedData, shuff
 from farflung.learner.model.sharding.flat import is_a
 from farflung.learner.run import Run
 from farflung.schema.errors import UsageError
+
+# Lightning is published under two names, with two sets of classes. So others than these are told by their names.
+if TYPE_CHECKING or find_spec("lightning"):
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    from pytorch_lightning import Callback, LightningModule, Trainer
 
 _REFUSED = {
     "StochasticWeightAveraging": "it swaps in a scheduler that counts this learner's epochs; use WeightAveraging",
@@ -57,7 +61,7 @@ def _periods(trainer: Any) -> list[Period]:
 def _unfrozen_later(trainer: Trainer, module: LightningModule) -> list[str]:
     """A fine-tuning callback does not say what it will unfreeze, so all that it may is exchanged."""
     callbacks = vars(trainer)["callbacks"]
-    scopes = tuple("backbone." * isinstance(c, BackboneFinetuning) for c in callbacks if isinstance(c, BaseFinetuning))
+    scopes = tuple("backbone." * is_a(c, "BackboneFinetuning") for c in callbacks if is_a(c, "BaseFinetuning"))
     return [
         glob.escape(name) for name, p in module.named_parameters() if name.startswith(scopes) and not p.requires_grad
     ]
@@ -175,7 +179,7 @@ class FarflungCallback(TrainerCallbackBase, Callback):
         for missed in range(self._next_epoch, epoch):
             progress.completed = progress.processed = missed
             for callback in trainer.callbacks:
-                if callback is not self and not isinstance(callback, ProgressBar):
+                if callback is not self and not is_a(callback, "ProgressBar"):
                     callback.on_train_epoch_start(trainer, pl_module)
             pl_module.on_train_epoch_start()
         progress.completed = progress.processed = progress.started = epoch

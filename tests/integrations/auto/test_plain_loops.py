@@ -1,6 +1,8 @@
 """Scripts with a loop of their own, which know nothing of Farflung."""
 
+import os
 import re
+import shlex
 import signal
 from collections import Counter
 from pathlib import Path
@@ -10,8 +12,9 @@ import torch
 
 from farflung.protocol.work import work_in
 from integrations.auto.commands import PYTHON, SCRIPTS, ledger_here, one_learner, published, run_here, seen, steps
+from launch.slurm import slurm_cluster
 from support.cluster import assert_same
-from support.servers import rank_variables
+from support.servers import free_port
 
 TWO_OPTIMIZERS = SCRIPTS / "two_optimizers.py"
 TORCHRUN = (PYTHON, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1")
@@ -67,14 +70,41 @@ def test_sigterm_reaches_the_script_and_its_work_is_merged_and_it_resumes_after_
     assert cluster.learner("a").steps > 16
 
 
-def test_deepspeeds_engine_joins(cluster, monkeypatch):
+PDSH = """#!/bin/sh
+# Like ssh, it keeps no variable. The arguments are -S -f N -w HOSTS, and then the command.
+shift 5
+case "$*" in pkill*) exit ;; esac
+exec env -i PATH="$PATH" GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 sh -c "$(echo "$*" | sed 's/%n/0/')"
+"""
+
+
+def test_deepspeeds_engine_joins_through_its_launcher_for_other_nodes_which_is_told_no_secret(cluster, monkeypatch):
     cluster.start(sync_every=4)
-    for name, value in rank_variables(1)[0].items():
-        monkeypatch.setenv(name, value)
-    with one_learner(cluster, PYTHON, SCRIPTS / "with_deepspeed.py") as learner:
-        assert learner.process.wait(180) == 0, learner.output()
+    Path("hosts").write_text("127.0.0.1 slots=1\n")
+    Path("pdsh").write_text(PDSH)
+    Path("pdsh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    monkeypatch.setenv("FARFLUNG_ADMIN_TOKEN", "hunter2")
+    place = ("--hostfile=hosts", "--force_multi", "--no_ssh_check", "--master_addr=127.0.0.1")
+    launcher = (Path(PYTHON).with_name("deepspeed"), *place, f"--master_port={free_port()}")
+    with one_learner(cluster, *launcher, SCRIPTS / "with_deepspeed.py") as learner:
+        assert learner.process.wait(600) == 0, learner.output()
     assert_same(torch.load("last.pt"), cluster.published())
-    assert cluster.version() > 1 and all(commit.merged[0].norm > 0 for commit in cluster.commits())
+    assert work_in(cluster.ledger.heads()).steps == 16
+    assert all(commit.merged[0].norm > 0 for commit in cluster.commits())
+    assert "export FARFLUNG_STORE=" in learner.output() and "hunter2" not in learner.output()
+
+
+def test_srun_takes_it_to_every_node_though_the_job_passes_no_variable_on(cluster, monkeypatch):
+    cluster.start(sync_every=4)
+    as_rank = f"RANK=$SLURM_PROCID WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} GLOO_SOCKET_IFNAME=lo"
+    script = f"{as_rank} OMP_NUM_THREADS=1 exec {shlex.join([PYTHON, str(SCRIPTS / 'epochs.py')])}"
+    with slurm_cluster(monkeypatch):
+        monkeypatch.setenv("SLURM_EXPORT_ENV", "NONE")
+        with one_learner(cluster, "srun", "--nodes=2", "/bin/sh", "-c", script) as learner:
+            assert learner.process.wait(600) == 0, learner.output()
+    assert_same(torch.load("a.pt"), cluster.published())
+    assert work_in(cluster.ledger.heads()).tokens == 3 * 96
 
 
 def test_a_script_that_joins_by_itself_is_left_to(cluster):

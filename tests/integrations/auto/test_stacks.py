@@ -6,13 +6,15 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from benchmarks.stacks.inputs import prepare
 from benchmarks.stacks.recipes import ENVIRONMENT, STACKS, Titan, Trl
 
 from cli.command import answer_here
+from farflung.protocol.work import work_in
 from farflung_services.status.history import history
 from farflung_services.status.past import Past
-from integrations.auto.commands import PYTHON, SCRIPTS, ledger_here, run_here, seen
+from integrations.auto.commands import PYTHON, SCRIPTS, ledger_here, one_learner, run_here, seen
 from support.cluster import assert_same
 from support.tools import ROOT
 
@@ -27,7 +29,6 @@ CASES = {
 }
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("stack", CASES.values(), ids=CASES)
 def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs_weights(stack, monkeypatch):
     if not Path(stack.program("python")).exists():
@@ -56,3 +57,28 @@ def test_lightnings_command_line():
     assert seen(output) == Counter(2 * list(range(96))), output
     assert ("largest", "learner-2") in Past(ledger_here()).curves()
     assert len(set(re.findall(r'"by": "(.*?)"', output))) == len(list(Path().glob("lightning_logs/*/*/*.ckpt"))) == 2
+
+
+UNDER_ITS_OLDER_NAME = """
+import pytorch_lightning, torch
+
+class Module(pytorch_lightning.LightningModule):
+    def training_step(self, batch, _):
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+module = Module()
+module.layer = torch.nn.Linear(4, 4)
+trainer = pytorch_lightning.Trainer(max_epochs=2, accelerator="cpu", logger=False)
+trainer.fit(module, torch.utils.data.DataLoader(torch.randn(32, 4), 4))
+"""
+
+
+def test_lightning_under_its_older_name(cluster):
+    cluster.start(sync_every=4)
+    with one_learner(cluster, PYTHON, "-c", UNDER_ITS_OLDER_NAME) as learner:
+        assert learner.process.wait(600) == 0, learner.output()
+    assert "16 steps are the whole run's" in learner.output() and work_in(cluster.ledger.heads()).tokens == 64
+    assert_same(torch.load(next(Path().glob("checkpoints/*.ckpt")))["state_dict"], cluster.published())

@@ -21,7 +21,13 @@ NOT_JOINED = (
 
 def environment(base: Mapping[str, str], report: Path) -> dict[str, str]:
     paths = [str(Path(__file__).with_name("startup")), *filter(None, [base.get("PYTHONPATH")])]
-    return {**base, "PYTHONPATH": os.pathsep.join(paths), REPORT: str(report)}
+    env = {**base, "PYTHONPATH": os.pathsep.join(paths), REPORT: str(report)}
+    # In a job that was submitted without its variables, srun passes on only those that are named.
+    exported = base.get("SLURM_EXPORT_ENV", "ALL").split(",")
+    if "ALL" not in exported:
+        ours = [name for name in env if name == "PYTHONPATH" or name.startswith("FARFLUNG_")]
+        env["SLURM_EXPORT_ENV"] = ",".join([*(name for name in exported if name not in ("NONE", "NIL", "")), *ours])
+    return env
 
 
 def has_reached(report: Path, word: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 from farflung.integrations.auto import JOINED, JOINING, OUTPUT_SUFFIX, REPORT
 from farflung.integrations.auto.watch import Watch
+from farflung.transport.redaction import SECRET_LOOKING, scrub
 
 _report = os.environ.get(REPORT, os.devnull)
 watch = Watch()
@@ -123,13 +124,27 @@ def _deepspeed(module: Any) -> None:
     _around(module.DeepSpeedEngine, "_take_model_step", watch.engine_step)
 
 
+def _deepspeed_launcher(module: Any) -> None:
+    """It gives other nodes only the variables that it is told of, on a command line that it also logs."""
+
+    def build(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> None:
+        original(runner, *args, **kwargs)
+        for name, value in os.environ.items():
+            if name.startswith("FARFLUNG_") and not SECRET_LOOKING.search(name) and scrub(value) == value:
+                runner.add_export(name, value)
+
+    _around(module.MultiNodeRunner, "__init__", build)
+
+
 _HOOKS: dict[str, Callable[[Any], None]] = {
     "torch": _torch,
     "farflung.learner.join": lambda module: _around(module, "join", _join),
     "transformers.trainer": _transformers,
     "lightning.pytorch.trainer.trainer": _lightning,
+    "pytorch_lightning.trainer.trainer": _lightning,
     "axolotl.train": _axolotl,
     "torchtitan.trainer": _torchtitan,
     "deepspeed.runtime.engine": _deepspeed,
+    "deepspeed.launcher.multinode_runner": _deepspeed_launcher,
     "safetensors.torch": lambda module: _around(module, "save_file", watch.save),
 }

@@ -14,9 +14,11 @@ WATCHED = (
     "farflung.learner.join",
     "transformers.trainer",
     "lightning.pytorch.trainer.trainer",
+    "pytorch_lightning.trainer.trainer",
     "axolotl.train",
     "torchtitan.trainer",
     "deepspeed.runtime.engine",
+    "deepspeed.launcher.multinode_runner",
     "safetensors.torch",
 )
 
