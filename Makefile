@@ -50,7 +50,7 @@ help:
 	@echo "make peers    build .peers, in which the benchmarks run beside torchft, GradientMail and Flower"
 	@echo "make gpu      run the CUDA tests and benchmarks on one card, within 9 minutes"
 	@echo "make gpu-packages  put what that needs into .gpu-packages, for a machine that cannot install anything"
-	@echo "make clean    delete .venv, .tools, .peers and .gpu-packages"
+	@echo "make clean    delete .venv, .tools, .python, .peers and .gpu-packages"
 
 demo: $(VENV)/.runtime
 	@$(BIN)/farflung demo $(ARGS)
@@ -149,7 +149,7 @@ gpu-packages: $(VENV)/.runtime
 			--python-version $(GPU_PYTHON_VERSION) --requirement /dev/stdin hypothesis pytest pytest-timeout
 
 clean:
-	rm -rf .peers .gpu-packages $(VENV) "$(TOOLS)"
+	rm -rf .python .peers .gpu-packages $(VENV) "$(TOOLS)"
 
 $(VENV)/.created:
 	@test -n "$(PYTHON)" || { echo "Farflung needs Python 3.11 or later; install it, or pass PYTHON=..." >&2; exit 1; }

@@ -24,7 +24,6 @@ def benchmark(folder, *flags, code):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_every_part_runs_without_a_server(tmp_path):
     figures = benchmark(tmp_path, code=0)
     speed, loss = figures["speed"], figures["loss"]

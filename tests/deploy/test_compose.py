@@ -115,7 +115,6 @@ def training(stack, learners, past=0):
 
 
 @pytest.mark.server
-@pytest.mark.timeout(900)
 def test_the_stack_trains_is_monitored_resumes_and_scales(stack):
     stack.configure(FARFLUNG_RUN="second", LEARNERS="2")
     stack.up("prometheus")

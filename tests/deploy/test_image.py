@@ -41,8 +41,11 @@ def start(scratch):
 
     yield start
     for process in started:
+        if process.poll() is None:  # process 1 outlives `unshare`, since a change of user cancels --kill-child
+            for inside in psutil.Process(process.pid).children():
+                inside.kill()
         process.kill()
-        process.communicate()
+        process.communicate(timeout=60)
 
 
 def printed(process):

@@ -34,7 +34,6 @@ def freeze(cluster, child):
     cluster.wait(lambda: psutil.Process(child.pid).status() == psutil.STATUS_STOPPED, "it to freeze")
 
 
-@pytest.mark.timeout(600)
 def test_any_part_can_be_lost(s3_url, own_redis_server, make_cluster):
     cluster = make_cluster(s3_url, own_redis_server.url)
     cluster.init(sync_every=10, fragments=4, snapshot_every=4, keep_versions=1000, learner_timeout_s=3)

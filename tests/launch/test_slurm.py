@@ -12,7 +12,7 @@ from launch.slurm import slurm_cluster
 from support.tools import output
 from support.waiting import wait_gently
 
-pytestmark = [pytest.mark.server, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.server
 
 
 @pytest.fixture

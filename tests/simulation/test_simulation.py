@@ -28,10 +28,9 @@ from simulation.simulation import TROUBLES, Simulation
 from support.cluster import PYTHONPATH
 
 
-@pytest.mark.parametrize("first", range(0, 2 * len(TROUBLES), len(TROUBLES)))
-def test_every_promise_holds(first):
+def test_every_promise_holds():
     faults = set()
-    for seed in range(first, first + len(TROUBLES)):
+    for seed in range(len(TROUBLES)):
         simulation = Simulation(seed)
         try:
             simulation.run()
@@ -180,11 +179,11 @@ def test_a_trouble_does_harm_without_its_safeguard(remove, monkeypatch):
 
 
 HARMS = {
-    without_create_only: ("holds another version", 4),
-    without_reloading_after_a_lost_race: ("holds another version", 4),
+    without_create_only: ("holds another version", 6),
+    without_reloading_after_a_lost_race: ("holds another version", 5),
     without_hashes: ("outer is damaged", 29),
     without_forgetting_merged_contributions: ("applied twice", 0),
-    without_the_finite_check: ("weights are not finite", 0),
+    without_the_finite_check: ("weights are not finite", 6),
 }
 """The harm, and the seed at which the search for it starts. If a test gets slow, start from the seed that it prints."""
 

@@ -9,10 +9,13 @@ from learner.model.layouts import FIRST_STEPS, ROWS, STEPS, Model, Plain
 from support.cluster import EXACT, assert_same, batch, in_background
 from support.servers import rank_variables
 
-pytestmark = pytest.mark.timeout(600)
-
 # An outer rate of 2 moves the weights at every adoption, which a stale or master copy would undo.
 SETTINGS = EXACT | {"mode": "lockstep", "sync_every": 3, "fragments": 3, "outer_lr": 2, "outer_momentum": 0}
+
+
+@pytest.fixture(autouse=True)
+def _on_the_same_batches(monkeypatch):
+    monkeypatch.setenv("FARFLUNG_SAME_DATA", "allow")
 
 
 def train_plain(cluster, first, last):

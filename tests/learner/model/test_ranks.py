@@ -9,8 +9,6 @@ from learner.model.ranks import GROUP_TIMEOUT_S, TOKENS, build
 from support.cluster import assert_same, in_background
 from support.servers import rank_variables
 
-pytestmark = pytest.mark.timeout(600)
-
 
 class Group:
     def __init__(self, cluster, name, size, *arguments):

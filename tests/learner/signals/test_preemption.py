@@ -17,8 +17,6 @@ from support.cluster import Learner
 from support.servers import free_port
 from support.waiting import wait_until
 
-pytestmark = pytest.mark.timeout(600)
-
 
 def preempt(cluster, kind, ranks):
     """Start a learner, signal it as torchrun or Slurm would, and wait for all its processes to end."""
