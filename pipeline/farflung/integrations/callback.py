@@ -48,6 +48,18 @@ def refuse(callbacks: Iterable[object], reasons: Mapping[str, str]) -> None:
                 raise UsageError(f"{type(callback).__name__} cannot be part of a learner: {reasons[kind.__name__]}")
 
 
+def pass_logs_on(run: Run | None, values: Mapping[str, Any]) -> None:
+    """What a trainer logs, as far as it is numbers. Its loss is on the curves already."""
+    numbers: dict[str, float] = {}
+    for name, value in values.items():
+        with suppress(UsageError):
+            numbers[name] = float(dict(checked({name: value}))[name])
+    numbers.pop("loss", None)
+    if run and numbers:
+        with suppress(UsageError):  # it has very many names
+            run.log(numbers) if run._participant.open else run._metrics.log_after_leaving(numbers, run.tokens)
+
+
 class TrainerCallbackBase:
     """
     Args:
@@ -145,19 +157,6 @@ class TrainerCallbackBase:
         assert self.run is not None
         tokens, self._tokens = self._tokens, 0
         self.run.step(tokens=tokens, loss=loss)
-
-    def _log(self, values: Mapping[str, Any]) -> None:
-        """What the trainer logs, as far as it is numbers. Its loss is on the curves already."""
-        numbers: dict[str, float] = {}
-        for name, value in values.items():
-            with suppress(UsageError):
-                numbers[name] = float(dict(checked({name: value}))[name])
-        numbers.pop("loss", None)
-        if self.run and numbers:
-            with suppress(UsageError):  # it has very many names
-                self.run.log(numbers) if self._present else self.run._metrics.log_after_leaving(
-                    numbers, self.run.tokens
-                )
 
     def _goes_on(self) -> bool:
         """Between two steps. Leaving at once puts the run's final weights in the trainer's last checkpoint."""

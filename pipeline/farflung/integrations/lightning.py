@@ -10,7 +10,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from farflung.integrations.callback import Period, TrainerCallbackBase, refuse
+from farflung.integrations.callback import Period, TrainerCallbackBase, pass_logs_on, refuse
 from farflung.integrations.schedulers import Paced, can_pace
 from farflung.integrations.shared_data import ENDLESS, Length, SharedData, shuffle_apart
 from farflung.learner.model.sharding.flat import is_a
@@ -255,7 +255,7 @@ class FarflungCallback(TrainerCallbackBase, Callback):
         fresh = {name: value for name, value in values.items() if self._passed_on.get(name) != value}
         self._passed_on = values
         rates = [group.get("lr") for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        self._log({"learning_rate": next(iter(rates), None)} | fresh)
+        pass_logs_on(self.run, {"learning_rate": next(iter(rates), None)} | fresh)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.run and trainer.state.fn == "fit" and not trainer.sanity_checking:

@@ -4,9 +4,10 @@ import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from farflung.integrations.callback import Period, landing
+from farflung.integrations.callback import Period, landing, pass_logs_on
 from farflung.integrations.findings import say_findings
 from farflung.integrations.schedulers import Paced
 from farflung.learner.join import join
@@ -14,6 +15,8 @@ from farflung.learner.run import Run
 
 MARK_EVERY, MARKS = 16, 128
 """The stream's state is noted every so many steps. Work that another learner has lost is seldom older than these."""
+CURVES = {"validation_metrics/loss": "eval_loss", "grad_norm": "grad_norm", "mfu(%)": "mfu"}
+"""Our names for what torchtitan logs, beside its rates. The rest describes one device."""
 
 
 class _Stream:
@@ -86,6 +89,8 @@ class TitanLearner:
         trainer, train_step = self._trainer, self._trainer.train_step
         trainer.should_continue_training = self._goes_on
         trainer.train_step = lambda own_batches: self._step(train_step)
+        logger = trainer.metrics_processor.logger
+        logger.log = partial(self._log, logger.log)
         try:
             train(trainer)
         except BaseException as error:
@@ -108,6 +113,12 @@ class TitanLearner:
         say_findings(engine.model_parts, optimizers, f"{self._tokens:,} a step", data, schedule)
         self._draw()
         self._show(min(self._done(), self._steps - (self._next is not None)))
+
+    def _log(self, log: Callable[[dict[str, Any], int], None], metrics: dict[str, Any], step: int) -> None:
+        log(metrics, step)
+        if getattr(self._engine, "pp_has_last_stage", True):  # the other stages have no loss
+            rate = next((value for name, value in metrics.items() if name.partition("/")[0] == "lr"), None)
+            pass_logs_on(self.run, {"learning_rate": rate} | {ours: metrics.get(name) for name, ours in CURVES.items()})
 
     def _done(self) -> int:
         return math.floor(round((self._loader.progress or 0.0) * self._steps, 6))

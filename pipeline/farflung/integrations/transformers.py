@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from farflung.integrations.callback import TrainerCallbackBase, refuse
+from farflung.integrations.callback import TrainerCallbackBase, pass_logs_on, refuse
 from farflung.integrations.schedulers import Paced, can_pace
 from farflung.integrations.shared_data import Length, SharedData, shuffle_apart
 from farflung.integrations.tokens import has_tensors
@@ -168,7 +168,7 @@ class FarflungCallback(TrainerCallbackBase, TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
         self._loss = (parts.get("logs") or {}).get("loss", self._loss)
-        self._log(parts.get("logs") or {})
+        pass_logs_on(self.run, parts.get("logs") or {})
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
         if not self._present:

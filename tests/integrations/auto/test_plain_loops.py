@@ -164,3 +164,25 @@ def test_what_cannot_be_told_is_refused_with_what_settles_it(cluster, count, mor
     with one_learner(cluster, PYTHON, "unclear.py", flags=flags) as learner:
         assert learner.process.wait(120) == bool(words) and words in learner.output(), learner.output()
     assert words or cluster.status().tokens == 25
+
+
+TWO_STAGES = """
+import torch
+model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+for trained in (model, {second}):
+    optimizer = torch.optim.SGD(trained.parameters(), 0.1)
+    for step in range(6):
+        trained(torch.randn(5, 2)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    ("second", "status", "words"), [("model", 1, "begins a second training"), ("other", 0, "not part of the run")]
+)
+def test_a_second_stage_does_not_train_alone_unnoticed(cluster, second, status, words):
+    cluster.start(sync_every=4)
+    Path("stages.py").write_text(TWO_STAGES.format(second=second))
+    with one_learner(cluster, PYTHON, "stages.py") as learner:
+        assert learner.process.wait(120) == status and learner.output().count(words) == 1, learner.output()

@@ -45,7 +45,8 @@ def test_two_learners_take_the_commands_steps_between_them_and_it_saves_the_runs
     for commit in history(ledger_here()):
         steps.update({entry.learner: entry.steps for entry in commit.merged if commit.fragment == 0})
     assert len(steps) == 2 and steps.total() == STEPS, output
-    assert getattr(stack, "method", "") != "grpo" or ("reward", "learner-1") in Past(ledger_here()).curves()
+    logged = {name for name, _ in Past(ledger_here()).curves()}
+    assert {"learning_rate", "grad_norm"} <= logged and (getattr(stack, "method", "") != "grpo" or "reward" in logged)
     answer_here("export", "--store", "farflung-run", "export")
     for folder in ("out", "out-learner-2"):
         assert_same(stack.saved(folder), stack.exported("export"))
@@ -73,12 +74,13 @@ module = Module()
 module.layer = torch.nn.Linear(4, 4)
 trainer = pytorch_lightning.Trainer(max_epochs=2, accelerator="cpu", logger=False)
 trainer.fit(module, torch.utils.data.DataLoader(torch.randn(32, 4), 4))
+pytorch_lightning.Trainer(max_epochs=1, accelerator="cpu").fit(module, [torch.randn(4, 4)])
 """
 
 
-def test_lightning_under_its_older_name(cluster):
+def test_lightning_joins_under_its_older_name_and_a_second_trainer_is_refused(cluster):
     cluster.start(sync_every=4)
     with one_learner(cluster, PYTHON, "-c", UNDER_ITS_OLDER_NAME) as learner:
-        assert learner.process.wait(600) == 0, learner.output()
+        assert learner.process.wait(600) == 1 and "begins a second training" in learner.output(), learner.output()
     assert "16 steps are the whole run's" in learner.output() and work_in(cluster.ledger.heads()).tokens == 64
     assert_same(torch.load(next(Path().glob("checkpoints/*.ckpt")))["state_dict"], cluster.published())

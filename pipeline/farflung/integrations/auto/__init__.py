@@ -17,6 +17,10 @@ NOT_JOINED = (
     "is given PYTHONPATH and the FARFLUNG_ variables: not with -I, -E or -S, and not across ssh or into a container. "
     "A script that names farflung.join is left to call it"
 )
+SECOND_TRAINING = (
+    "the command begins a second training, which each learner would do alone, since a run holds only the first. "
+    "Make each stage a command and a run of its own, or join in the script: with farflung.join or FarflungCallback"
+)
 
 
 def environment(base: Mapping[str, str], report: Path) -> dict[str, str]:

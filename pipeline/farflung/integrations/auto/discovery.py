@@ -35,7 +35,7 @@ def _instances(kind: type[T]) -> list[T]:
     return found
 
 
-def _held(optimizer: Any) -> set[int]:
+def held_by(optimizer: Any) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
@@ -43,7 +43,7 @@ def find_model(stepping: Any) -> nn.Module:
     """The outermost module that holds an optimizer's parameters."""
     modules = [module for module in _instances(nn.Module) if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module._modules.values()}
-    held = _held(stepping)
+    held = held_by(stepping)
     roots = [m for m in modules if id(m) not in inner and held <= set(map(id, m.parameters()))]
     if not roots:
         raise UsageError(
@@ -65,7 +65,7 @@ def find_optimizers(model: nn.Module, made: Sequence[Any]) -> tuple[list[Any], l
                 f"the script also trains tensors outside its {type(unwrap(model)).__name__}, with a "
                 f"{type(other).__name__}. Put all that it trains in one nn.ModuleDict, or {BY_HAND}"
             )
-    ours = [one for one in made if _held(one) & own]
+    ours = [one for one in made if held_by(one) & own]
     parts = {id(one): [part for value in vars(one).values() for part in _listed(value) if part in ours] for one in ours}
     outer = [one for one in ours if not any(one in others for others in parts.values())]
     keeping = ([one] if is_a(one, "ZeroRedundancyOptimizer") else parts[id(one)] or [one] for one in outer)

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 import farflung
-from farflung.integrations.auto import TOKENS, discovery, loops
+from farflung.integrations.auto import SECOND_TRAINING, TOKENS, discovery, loops
 from farflung.integrations.auto.last_save import LastSaves
 from farflung.integrations.auto.loops import Pass
 from farflung.integrations.auto.plain_data import PlainData, can_follow
@@ -57,7 +58,7 @@ class PlainLoop:
         self._shape = loops.read_shape(frame, first.site if first else None)
         self._schedule = PlainSchedule([engine.optimizer] if engine else keeping)
         self._has_handler = callable(signal.getsignal(signal.SIGTERM))
-        self._stepped: set[int] = set()
+        self._known, self._stepped = WeakSet(made), set[int]()
         self._rehearsing, self.has_left, self._is_engine = not engine, False, bool(engine)
         self._batch_counts: list[int | Tensor] = []
         self._losses: list[Tensor] = []
@@ -140,8 +141,17 @@ class PlainLoop:
 
     # Steps.
 
+    def _meet(self, newcomer: Any) -> None:
+        """An optimizer that was made after the join. One for another model may be a probe's, in an evaluation."""
+        if discovery.held_by(newcomer) & set(map(id, self._model.parameters())):
+            raise UsageError(f"a new {type(newcomer).__name__} steps the model: {SECOND_TRAINING}")
+        log.warning("a new %s trains another model, which is not part of the run", type(newcomer).__name__)
+        self._known.add(newcomer)
+
     def before_step(self, optimizer: Any) -> None:
         if optimizer not in self._stepped_by_script:
+            if optimizer not in self._known and isinstance(optimizer, torch.optim.Optimizer):
+                self._meet(optimizer)
             return
         if id(optimizer) in self._stepped:  # the others sit some steps out, and this one's gradients are waiting
             self._stepped_by_script = [one for one in self._stepped_by_script if id(one) in self._stepped]

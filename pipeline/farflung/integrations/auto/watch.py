@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from farflung.integrations.auto import loops
+from farflung.integrations.auto import SECOND_TRAINING, loops
 from farflung.integrations.auto.loops import Pass
+from farflung.schema.errors import UsageError
 
 if TYPE_CHECKING:
     from farflung.integrations.auto.plain_loop import PlainLoop
@@ -53,7 +54,9 @@ class Watch:
         setattr(owner, name, ours)
 
     def claim(self) -> bool:
-        """For a trainer, which has a better way in. False if this process has had its learner."""
+        """For a trainer, which has a better way in. False if the script has joined by itself."""
+        if self.is_claimed or self.loop:
+            raise UsageError(SECOND_TRAINING)
         if not self._watching or self._loop:
             return False
         self.step_aside()
