@@ -5,6 +5,8 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,14 +33,16 @@ def _merges(run: Site, name: str) -> int:
     )
 
 
-def measure(stack: Stack, steps: int, kill: bool) -> tuple[float, float, int]:
+def measure(stack: Stack, steps: int, kill: bool, halve: bool) -> tuple[float, float, int]:
     """The two held-out losses, and how many rounds the second learner has been in since it was last started."""
     with local_site(start_learners=2, learner_timeout_s=5) as run, contextlib.chdir(run.processes.folder):
         prepare(Path(), 10**6)
         alone = run.processes.start("alone", "env", "--chdir", Path.cwd(), *stack.train(steps, "alone"))
         run.processes.finish([alone], 1800)
         run.synchronizer("sync", "--linger")
-        learners, before = [_start(run, name, stack.train(steps, name)) for name in "ab"], 0
+        parts = 2 if halve else 1
+        train = partial(replace(stack, batch=stack.batch // parts).train, parts * steps)
+        learners, before = [_start(run, name, train(name)) for name in "ab"], 0
         if kill:
             run.wait(lambda: _merges(run, "b") >= 5, "the first rounds")
             first = [psutil.Process(learners[0].pid), *psutil.Process(learners[0].pid).children(recursive=True)]
@@ -46,7 +50,7 @@ def measure(stack: Stack, steps: int, kill: bool) -> tuple[float, float, int]:
                 process.kill()
             for process in first:  # a tiny run would be over before a stack has loaded again
                 process.suspend()
-            learners[1], before = _start(run, "b", stack.train(steps, "b")), _merges(run, "b")
+            learners[1], before = _start(run, "b", train("b")), _merges(run, "b")
             run.wait(lambda: run.processes.log("b").count("farflung: schedule:") > 1, "the second start")
             for process in first:
                 process.resume()
@@ -62,10 +66,11 @@ def main() -> None:
     parser.add_argument("stacks", nargs="*", default=list(STACKS), metavar="STACK", help=", ".join(STACKS))
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--no-kill", action="store_true")
+    parser.add_argument("--halve-batch", action="store_true", help="give the learners half the batch, twice the steps")
     options, rows = parser.parse_args(), []
     os.environ.update(ENVIRONMENT | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"})
     for name in options.stacks:
-        alone, ours, rounds = measure(STACKS[name], options.steps, not options.no_kill)
+        alone, ours, rounds = measure(STACKS[name], options.steps, not options.no_kill, options.halve_batch)
         rows.append((name, f"{alone:.3f}", f"{ours:.3f}", f"{ours / alone - 1:+.1%}", rounds))
         print(*rows[-1], file=sys.stderr)
     print_table("Stacks", ("stack", "alone", "two learners", "difference", "rounds after the kill"), rows)

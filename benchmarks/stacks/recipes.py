@@ -18,7 +18,7 @@ from benchmarks import ROOT
 ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HOME": "cache", "WANDB_MODE": "offline", "GLOO_SOCKET_IFNAME": "lo"}
 ENVIRONMENT |= dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "AXOLOTL_DO_NOT_TRACK", "DO_NOT_TRACK"), "1")
 ENVIRONMENT |= {"GRADIO_ANALYTICS_ENABLED": "False", "AWS_EC2_METADATA_DISABLED": "true"}
-RATE, BATCH = 3e-3, 8
+RATE = 3e-3
 
 
 def _flags(**values: object) -> list[str]:
@@ -34,6 +34,7 @@ def _config(name: str, **values: object) -> str:
 class Stack:
     environment: str | None = None
     """Its folder in .venv/stacks, if it has one."""
+    batch: int = 8
 
     def program(self, name: str) -> str:
         here = Path(sys.executable).parent
@@ -74,7 +75,7 @@ class Trl(Stack):
     method: str = "sft"
 
     def _command(self, model: str, **values: object) -> list[str]:
-        own = {"dataset_name": "text" if self.method == "sft" else "pairs", "per_device_train_batch_size": BATCH}
+        own = {"dataset_name": "text" if self.method == "sft" else "pairs", "per_device_train_batch_size": self.batch}
         if self.method == "grpo":
             own |= {"reward_funcs": "rewards.spaces", "num_generations": 2, "max_completion_length": 4}
         flags = _flags(model_name_or_path=model, **own | _TRAINER | _ON_CPU | values)
@@ -94,7 +95,7 @@ class LlamaFactory(Stack):
         return [self.program("llamafactory-cli"), "train", _config(name, **own | _ON_CPU | values)]
 
     def train(self, steps: int, output: str) -> list[str]:
-        length = {"max_steps": steps, "warmup_steps": steps // 20, "per_device_train_batch_size": BATCH}
+        length = {"max_steps": steps, "warmup_steps": steps // 20, "per_device_train_batch_size": self.batch}
         values = {"model_name_or_path": "base", "do_train": True, "dataset": "train", "output_dir": output}
         return self._command(f"{output}.yaml", **values | length | _TRAINER)
 
@@ -106,7 +107,7 @@ class LlamaFactory(Stack):
 class Axolotl(Stack):
     def _command(self, verb: str, **values: object) -> list[str]:
         own = {"datasets": [{"path": "text/train.jsonl", "type": "completion"}], "sequence_len": 128}
-        own |= {"micro_batch_size": BATCH, "gradient_accumulation_steps": 1, "learning_rate": RATE, "bf16": False}
+        own |= {"micro_batch_size": self.batch, "gradient_accumulation_steps": 1, "learning_rate": RATE, "bf16": False}
         own |= {"optimizer": "adamw_torch", "dataset_num_proc": 1, "dataloader_num_workers": 0, "save_strategy": "no"}
         path = f"PATH={self.program('')}:{os.environ['PATH']}"  # where it looks for `accelerate`
         return ["env", path, "axolotl", verb, _config(f"{values['output_dir']}.yaml", **own | values)]
@@ -138,7 +139,7 @@ class Titan(Stack):
     def _command(self, **values: object) -> list[str]:
         module = "benchmarks.stacks.titan_on_cpu"
         torchrun = (self.program("python"), "-m", "torch.distributed.run", f"--nproc-per-node={self.ranks}")
-        config = f"TINY={json.dumps(values | {'tensor_parallel': self.tensor_parallel})}"
+        config = f"TINY={json.dumps(values | {'tensor_parallel': self.tensor_parallel, 'batch': self.batch})}"
         return [
             "env",
             config,

@@ -44,6 +44,7 @@ def tiny():
 
         DATASETS["c4_test"].source.load_dataset_kwargs["data_files"] = f"{given.data}/data.json"
         config = llama3_debugmodel(CONTEXT, parallelism=ParallelismConfig(tensor_parallel_degree=given.tensor_parallel))
+        config.training.num_tokens_per_microbatch_per_dp_rank = given.batch * CONTEXT
         config.checkpointer = CheckpointManager.Config(interval=20, initial_load_path=given.load)
         config.optim.optimizer.optimizers[0].lr, schedule = given.rate, config.optim.lr_scheduler
     else:
@@ -53,6 +54,7 @@ def tiny():
         config = llama3_debugmodel_varlen_attn()
         config.parallelism.spmd_backend = "partial_dtensor"  # its default needs a later PyTorch
         config.training.seq_len, config.parallelism.tensor_parallel_degree = CONTEXT, given.tensor_parallel
+        config.training.local_batch_size = given.batch
         config.checkpoint.enable, config.checkpoint.interval, config.checkpoint.initial_load_path = True, 20, given.load
         config.optimizer, config.dataloader.dataset_path, schedule = (
             default_adamw(given.rate),
