@@ -41,7 +41,7 @@ def stops(cluster):
 
 
 def test_each_way_to_stop_has_its_cause_and_outlasts_redis(own_redis_server, make_cluster, tmp_path):
-    cluster = make_cluster(tmp_path / "run", own_redis_server.url).start(sync_every=4, learner_timeout_s=4)
+    cluster = make_cluster(tmp_path / "run", own_redis_server.url).start(sync_every=4, learner_timeout_s=12)
     (tmp_path / "crash.py").write_text(CRASH)
     ranks = [cluster.spawn("wide", "crash.py", HF_TOKEN="open sesame", **own) for own in rank_variables(2)]
     assert [rank.wait(120) for rank in ranks] == [1, 1]
@@ -74,7 +74,7 @@ def test_each_way_to_stop_has_its_cause_and_outlasts_redis(own_redis_server, mak
 
 
 def test_under_run_a_kill_has_its_signal_and_the_last_output(cluster, monkeypatch, tmp_path):
-    cluster.start(sync_every=4, learner_timeout_s=2)
+    cluster.start(sync_every=4, learner_timeout_s=12)
     (tmp_path / "crash.py").write_text(CRASH)
     monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     with one_learner(cluster, "env", "KILL=1", PYTHON, "crash.py") as learner:

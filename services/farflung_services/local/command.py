@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import Thread
+from threading import Lock, Thread
 
 from farflung.integrations import auto
 from farflung.schema.errors import UsageError
@@ -18,6 +18,9 @@ from farflung_services.local.exits import report_exit
 PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG = 1
 KEPT_READS, LAST_LINES = 256, 30
+PIPE_BYTES = 1 << 16
+_writing = Lock()
+"""A read takes all that is in the pipe and is written whole, so that the lines of several commands do not mix."""
 STRAGGLERS_S = 5.0
 """For the rest of the output. A process that the command has left behind may keep its pipe open."""
 
@@ -56,9 +59,9 @@ class Command:
             relay.start()
 
     def _relay(self, theirs: int, ours: int) -> None:
-        while data := os.read(theirs, 4096):
+        while data := os.read(theirs, PIPE_BYTES):
             self._output.append(data)
-            with suppress(OSError):  # a full disk, or a reader that has gone, must not stop the training
+            with _writing, suppress(OSError):  # a full disk, or a reader that has gone, must not stop the training
                 while data:
                     data = data[os.write(ours, data) :]
 

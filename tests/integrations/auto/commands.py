@@ -1,6 +1,7 @@
 """`farflung run` around a command, and what came of it."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -38,7 +39,8 @@ def published():
 
 
 def steps(output):
-    return [json.loads(line[5:]) for line in output.splitlines() if line.startswith("step {")]
+    """Each is written at once, though perhaps within another process's line."""
+    return [json.loads(record) for record in re.findall(r"step ({.*?})\n", output)]
 
 
 def seen(output):

@@ -114,7 +114,8 @@ class Counting(nn.Linear):
         return super().forward(inputs)
 
 
-def test_extra_state_survives_a_restart_and_reaches_exports_and_newcomers(cluster):
+def test_extra_state_survives_a_restart_and_reaches_exports_and_newcomers(cluster, monkeypatch):
+    monkeypatch.setenv("FARFLUNG_SAME_DATA", "allow")
     cluster.start(sync_every=4)
     for name, expected in (("a", 0), ("a", 9), ("b", 18)):
         model = Counting(8, 4)
